@@ -1,0 +1,3 @@
+from npamp_guard.cli.main import main
+
+main()

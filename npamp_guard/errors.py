@@ -1,0 +1,36 @@
+"""The ways in which a command or a call fails."""
+
+from npamp_guard.calls import Verdict
+
+
+class InputError(Exception):
+    """Something that the user can put right. Commands print the message, with no traceback."""
+
+
+class Refused(Exception):
+    """The call was not forwarded, by decision. Between guards this is BRIDGE_ERROR `SafetyPolicy`."""
+
+    def __init__(self, verdict: Verdict) -> None:
+        super().__init__(verdict.explanation)
+        self.verdict = verdict
+
+
+class TransportFailure(Exception):
+    """The peer or server failed us. The message is fit for the app and the log."""
+
+
+class NotDelivered(TransportFailure):
+    """The server certainly never got the request."""
+
+
+class CutShort(TransportFailure):
+    """The server may have acted on the request, and its answer is missing or incomplete."""
+
+
+class SocketClosed(Exception):
+    """A WebSocket ended."""
+
+    def __init__(self, code: int, reason: str = "") -> None:
+        super().__init__(f"closed with {code}")
+        self.code = code
+        self.reason = reason

@@ -1,0 +1,1 @@
+"""The one pipeline that both sides and every transport run: label, decide, wait, record."""

@@ -1,0 +1,1 @@
+"""The addons. The only package that imports mitmproxy."""

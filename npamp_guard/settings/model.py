@@ -1,0 +1,159 @@
+"""Every key of the configuration file, with its default. docs/configuration.md describes them."""
+
+from pathlib import Path
+from typing import Annotated, Literal, Self
+from urllib.parse import urlsplit
+
+from pydantic import (
+    ByteSize,
+    Field,
+    NonNegativeFloat,
+    PositiveFloat,
+    PositiveInt,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+
+from npamp_guard.settings.peers import AdmittedPeer, Backends, DialledPeer, LinkSettings
+from npamp_guard.settings.values import Address, FilePath, HttpUrl, Listen, Secret, Section
+
+DEFAULT_FOLDER = ".npamp-guard"
+REDIS_SCHEMES = ("redis://", "rediss://", "unix://")
+
+Size = Annotated[ByteSize, Field(gt=0)]
+
+
+class Limits(Section):
+    body_bytes: Size = ByteSize(32 << 20)  # of a body, event or message that must be read, decoded
+    batch_calls: PositiveInt = 100
+    open_calls: PositiveInt = 10_000  # on one side of one process
+    request_seconds: PositiveFloat = 60  # for a client to finish sending a request
+    stalled_seconds: PositiveFloat = 300  # for a client to take more of a response
+    connect_seconds: PositiveFloat = 10
+    approval_seconds: PositiveFloat = 120
+    session_idle_seconds: PositiveFloat = 3600
+    drain_seconds: NonNegativeFloat = 25
+    audit_file_bytes: Size = ByteSize(256 << 20)  # the log is rotated past this
+
+
+class Record(Section):
+    arguments: bool = False  # in the audit log, with secrets masked
+    content: bool = False  # in spans, likewise
+
+
+class Price(Section):
+    """US dollars for a million tokens."""
+
+    input: NonNegativeFloat
+    output: NonNegativeFloat
+
+
+class Reverse(Section):
+    listen: Listen
+    to: HttpUrl
+    keep_host: bool | None = None  # by default, kept when `to` is a loopback address
+
+    @field_validator("to")
+    @classmethod
+    def _origin_only(cls, url: str) -> str:
+        if any(part.strip("/") for part in urlsplit(url)[2:]) or "@" in url:
+            raise ValueError("give only the scheme, host and port: each request keeps its own path")
+        return url.rstrip("/")
+
+
+class Client(Section):
+    name: Annotated[str, Field(pattern=r"^[^:\s]+$")]
+    password: Secret
+
+
+class Ingress(Section):
+    listen: Listen | None = None
+    reverse: tuple[Reverse, ...] = ()
+    transparent: Listen | None = None
+    clients: tuple[Client, ...] = ()
+    peers: tuple[DialledPeer, ...] = ()
+
+    @model_validator(mode="after")
+    def _strangers_need_credentials(self) -> Self:
+        for address in (self.listen, self.transparent, *(entry.listen for entry in self.reverse)):
+            if address is not None and not address.is_loopback and not self.clients:
+                raise ValueError(f"{address} is beyond loopback, so `clients` must say who may use it")
+        return self
+
+
+class Egress(Section):
+    listen: Listen = Address("127.0.0.1", 7443)
+    peers: tuple[AdmittedPeer, ...] = ()
+    upstreams: tuple[str, ...] = ()
+    backends: Backends = Field(default_factory=Backends)
+
+
+class Outbound(Section):
+    """How servers are reached, by an egress or by an ingress that has no peers."""
+
+    proxy: HttpUrl | None = None
+    proxy_credentials: Secret | None = None  # `user:password`
+    ca: FilePath | None = None  # trusted as well as the usual roots
+
+
+class Console(Section):
+    listen: Listen = Address("127.0.0.1", 0)
+
+    @field_validator("listen")
+    @classmethod
+    def _loopback_only(cls, address: Address) -> Address:
+        if not address.is_loopback:
+            raise ValueError("the console binds loopback only; reach it through an SSH tunnel")
+        return address
+
+
+class Health(Section):
+    """/healthz, /readyz and /metrics."""
+
+    listen: Listen
+
+
+class Settings(Section):
+    version: Literal[1] = 1
+    policy: FilePath
+    identity: FilePath | None = None
+    state: str = Field(default=DEFAULT_FOLDER, validate_default=True)  # a folder, or a Redis URL
+    local: FilePath = Field(default=Path(DEFAULT_FOLDER), validate_default=True)  # the folder, with Redis
+    audit: FilePath | None = None
+    home: str | None = None
+    cwd: str | None = None
+    agent: str | None = None  # for calls that bring no proxy credentials
+    observe: bool = False
+    webhook: HttpUrl | None = None
+    record: Record = Field(default_factory=Record)
+    prices: dict[str, Price] = Field(default_factory=dict)
+    limits: Limits = Field(default_factory=Limits)
+    link: LinkSettings = Field(default_factory=LinkSettings)
+    outbound: Outbound = Field(default_factory=Outbound)
+    console: Console | None = None
+    health: Health | None = None
+    ingress: Ingress | None = None
+    egress: Egress | None = None
+
+    @field_validator("state")
+    @classmethod
+    def _folder_beside_the_file(cls, state: str, info: ValidationInfo) -> str:
+        if state.startswith(REDIS_SCHEMES):
+            return state
+        if "://" in state:
+            raise ValueError("expected a folder or a redis:// URL")
+        return str((info.context["base"] if info.context else Path.cwd()) / Path(state).expanduser())
+
+    @property
+    def redis_url(self) -> str | None:
+        return self.state if self.state.startswith(REDIS_SCHEMES) else None
+
+    @property
+    def folder(self) -> Path:
+        """What this machine keeps: SQLite, the interception CA, and by default the audit log."""
+        return self.local if self.redis_url else Path(self.state)
+
+    @property
+    def audit_path(self) -> Path:
+        return self.audit or self.folder / "audit.jsonl"

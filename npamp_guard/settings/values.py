@@ -1,0 +1,90 @@
+"""The kinds of value that the configuration file holds."""
+
+import ipaddress
+import os
+import re
+from pathlib import Path
+from typing import Annotated, NamedTuple, Self
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, PlainValidator, ValidationInfo, model_validator
+
+from npamp_guard.errors import InputError
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    @property
+    def is_loopback(self) -> bool:
+        try:
+            return ipaddress.ip_address(self.host).is_loopback
+        except ValueError:
+            return self.host == "localhost"
+
+
+def parse_address(value: object) -> Address:
+    """`HOST:PORT`, or a port alone, which means loopback."""
+    if isinstance(value, Address):
+        return value
+    found = re.fullmatch(r"(?:(?:\[([0-9a-f:.]+)\]|([\w.-]*)):)?([0-9]{1,5})", str(value).strip().lower())
+    if found is None or int(found[3]) > 65535:
+        raise ValueError("expected HOST:PORT, such as 127.0.0.1:8080")
+    return Address(found[1] or found[2] or "127.0.0.1", int(found[3]))
+
+
+def parse_public_key(value: object) -> bytes:
+    if isinstance(value, bytes) and len(value) == 32:
+        return value
+    found = re.fullmatch(r"ed25519:([0-9a-f]{64})", str(value).strip().lower())
+    if found is None:
+        raise ValueError("expected ed25519: and 64 hex digits, as `npamp-guard keygen` prints them")
+    return bytes.fromhex(found[1])
+
+
+def _beside_the_file(path: Path, info: ValidationInfo) -> Path:
+    base: Path = info.context["base"] if info.context else Path.cwd()
+    return base / os.path.expanduser(path)
+
+
+def _http_url(value: str) -> str:
+    parts = urlsplit(value.strip())
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+        raise ValueError("expected an http:// or https:// URL")
+    return parts.geturl()
+
+
+Listen = Annotated[Address, PlainValidator(parse_address)]
+PublicKey = Annotated[bytes, PlainValidator(parse_public_key)]
+FilePath = Annotated[Path, AfterValidator(_beside_the_file)]
+HttpUrl = Annotated[str, AfterValidator(_http_url)]
+
+
+class Secret(Section):
+    """Where a credential is kept. It never stands in the configuration file."""
+
+    env: str | None = None
+    file: FilePath | None = None
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if (self.env is None) == (self.file is None):
+            raise ValueError("give either `env` or `file`")
+        return self
+
+    def reveal(self) -> str:
+        try:
+            text = self.file.read_text("utf-8-sig") if self.file else os.environ.get(self.env or "", "")
+        except (OSError, UnicodeError) as error:
+            raise InputError(f"cannot read the secret in {self.file}: {type(error).__name__}") from None
+        if not text.strip():
+            raise InputError(f"the secret in {self.file or f'${self.env}'} is missing or empty")
+        return text.strip()
