@@ -1,0 +1,106 @@
+"""What a policy says about quantities and incidents. Deciding is pure, so the guard does the counting."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from npamp_guard.calls import Call, Severity
+
+_AMOUNT_ARGUMENTS = ("amount_usd", "amountUsd", "amountUSD", "amount")
+
+
+@dataclass(frozen=True, slots=True)
+class RateLimit:
+    """Calls that match share `per_minute`, counted apart for each agent and tool."""
+
+    id: str
+    per_minute: int
+    matches: Callable[[Call], bool]
+    where: str = ""  # file:line
+
+
+class Window(StrEnum):
+    RUN = "run"
+    HOUR = "hour"
+    DAY = "day"
+    WEEK = "week"
+    MONTH = "month"
+
+
+class OnExceeded(StrEnum):
+    BLOCK = "block"
+    REQUIRE_APPROVAL = "require_approval"
+    NOTIFY = "notify"
+
+
+@dataclass(frozen=True, slots=True)
+class ToolBudget:
+    max_calls: int | None = None
+    max_amount_usd: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class SpendingLimit:
+    """One entry of `spending_limits`. None means unlimited."""
+
+    id: str  # its label, or its window and place among those of that window
+    window: Window
+    usd: float | None = None
+    tokens: int | None = None
+    tool_calls: int | None = None
+    tools: Mapping[str, ToolBudget] = field(default_factory=dict)  # by case-folded name
+    on_exceeded: OnExceeded = OnExceeded.BLOCK
+    where: str = ""  # file:line
+
+    def budget_for(self, tool: str) -> ToolBudget | None:
+        return self.tools.get(tool.casefold())
+
+
+def amount_usd(call: Call) -> float | None:
+    """What a call would pay, for `max_amount_usd`. None when its arguments give no usable amount."""
+    if not isinstance(call.arguments, dict):
+        return None
+    try:
+        amounts = [float(call.arguments[name]) for name in _AMOUNT_ARGUMENTS if name in call.arguments]
+    except (TypeError, ValueError, OverflowError):
+        return None
+    return max(amounts) if amounts and all(0 <= amount < math.inf for amount in amounts) else None
+
+
+@dataclass(frozen=True, slots=True)
+class BehavioralLimits:
+    """None means unlimited. A call is denied once a counter has reached its limit."""
+
+    max_tool_calls: int | None = None
+    max_iterations: int | None = None
+    max_runtime_seconds: float | None = None
+    max_external_services: int | None = None
+    max_tokens: int | None = None
+    max_cost_usd: float | None = None
+    rates: tuple[RateLimit, ...] = ()
+    spending: tuple[SpendingLimit, ...] = ()
+    where: Mapping[str, str] = field(default_factory=dict)  # `max_tool_calls` → file:line
+
+
+class ActionKind(StrEnum):
+    LOG = "log"
+    ALERT = "alert"
+    BLOCK = "block"
+    TERMINATE = "terminate"
+
+
+@dataclass(frozen=True, slots=True)
+class IncidentAction:
+    kind: ActionKind
+    target: str | None = None  # for an alert: a webhook URL, or a name to put in the message
+    min_severity: Severity = Severity.LOW
+
+
+@dataclass(frozen=True, slots=True)
+class IncidentPlan:
+    actions: tuple[IncidentAction, ...] = ()
+    where: str = ""  # file:line
+
+    def actions_for(self, severity: Severity) -> tuple[IncidentAction, ...]:
+        return tuple(action for action in self.actions if severity >= action.min_severity)
