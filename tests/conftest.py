@@ -3,6 +3,8 @@ from pathlib import Path
 
 import pytest
 
+pytest.register_assert_rewrite("tests.harness")
+
 
 @pytest.fixture(scope="session")
 def public_data():
@@ -11,3 +13,52 @@ def public_data():
     if not folder:
         pytest.skip("NPAMP_GUARD_TEST_DATA does not name the folder of public test data")
     return Path(folder)
+
+
+@pytest.fixture
+def lab(tmp_path_factory):
+    """Starts guards, servers and apps for one test: see tests/harness/__init__.py."""
+    from tests.harness import Lab
+
+    with Lab(tmp_path_factory.mktemp("lab")) as lab:
+        yield lab
+
+
+@pytest.fixture(scope="module")
+def module_lab(tmp_path_factory):
+    """The same, for all the tests of a file."""
+    from tests.harness import Lab
+
+    with Lab(tmp_path_factory.mktemp("lab")) as lab:
+        yield lab
+
+
+@pytest.fixture(scope="module", params=["current", "old"])
+def maf_version(request):
+    return request.param
+
+
+def pytest_addoption(parser):
+    parser.addoption("--no-skips", action="store_true", help="count a skipped test as a failure, as CI does")
+
+
+def _forbid_skip(report, config):
+    if report.skipped and not hasattr(report, "wasxfail") and config.getoption("--no-skips"):
+        report.outcome = "failed"
+        report.longrepr = f"may not be skipped under --no-skips. {report.longrepr[2]}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return _forbid_skip((yield), collector.config)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.failed:
+        fixtures = getattr(item, "funcargs", {})
+        for lab in filter(None, map(fixtures.get, ("module_lab", "lab"))):
+            report.sections += [(f"stderr of {guard.folder}", guard.stderr[-3000:]) for guard in lab.guards]
+    return _forbid_skip(report, item.config)
