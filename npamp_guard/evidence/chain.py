@@ -1,0 +1,113 @@
+"""One line of the audit log, and how it is tied to the line before. docs/audit.md specifies this."""
+
+import re
+import time
+from functools import lru_cache
+from hashlib import sha256
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from cryptography.exceptions import InvalidSignature
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
+from pydantic_core import from_json, to_json
+
+from npamp_guard.errors import InputError
+from npamp_guard.identity import key_text, public_key_of
+from npamp_guard.settings.values import parse_public_key
+
+VERSION = 1
+LINE_START = b'{"v":%d,"seq":' % VERSION
+
+# The same key signs N-PAMP handshakes, so what it signs here must be unlike them.
+_SIGNING_CONTEXT = b"npamp-guard audit checkpoint 1\n"
+_SIGNATURE = b',"signature":"'
+_HASH = re.compile(rb',"hash":"([0-9a-f]{64})"\}')
+_HASH_BYTES = len(b',"hash":""}') + 64
+_SEQ = re.compile(re.escape(LINE_START) + rb"([1-9][0-9]{0,17}),")
+
+type Record = dict[str, Any]
+
+
+class Head(NamedTuple):
+    """A record's place in the chain."""
+
+    seq: int
+    hash: bytes  # 64 hex digits
+
+
+GENESIS = Head(0, b"0" * 64)
+
+
+def new_record(kind: str) -> Record:
+    """The keys that every record starts with, in order. The writer fills in `seq`."""
+    seconds, nanoseconds = divmod(time.time_ns(), 1_000_000_000)
+    return {"v": VERSION, "seq": 0, "time": f"{_second(seconds)}.{nanoseconds // 1000:06}Z", "kind": kind}
+
+
+@lru_cache(maxsize=1)
+def _second(seconds: int) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(seconds))
+
+
+def seal(record: Record, after: Head) -> tuple[bytes, Head]:
+    """Numbers `record`, and gives its line and the chain's new head."""
+    record["seq"] = seq = after.seq + 1
+    body = to_json(record, ensure_ascii=True)[:-1]
+    digest = sha256(after.hash + body).hexdigest().encode()
+    return b'%b,"hash":"%b"}\n' % (body, digest), Head(seq, digest)
+
+
+def checkpoint(why: str, after: Head, identity: Ed25519PrivateKey, continues: str | None = None) -> Record:
+    record = new_record("checkpoint")
+    record.update(seq=after.seq + 1, why=why, prev=after.hash.decode(), key=key_text(public_key_of(identity)))
+    if continues is not None:
+        record["continues"] = continues
+    record["signature"] = identity.sign(_SIGNING_CONTEXT + to_json(record, ensure_ascii=True)[:-1]).hex()
+    return record
+
+
+def head_of(line: bytes) -> Head | None:
+    """What a line, without its ending, says of itself. None if it does not have a record's shape."""
+    seq, digest = _SEQ.match(line), _HASH.fullmatch(line[-_HASH_BYTES:])
+    return Head(int(seq[1]), digest[1]) if seq and digest else None
+
+
+def follows(line: bytes, claimed: Head, previous_hash: bytes) -> bool:
+    return sha256(previous_hash + line[:-_HASH_BYTES]).hexdigest().encode() == claimed.hash
+
+
+def signer_of(line: bytes, record: Record) -> bytes | None:
+    """The key that signed a checkpoint. None if its signature is not good."""
+    signed, _, rest = line[:-_HASH_BYTES].rpartition(_SIGNATURE)
+    try:
+        key = parse_public_key(record.get("key"))
+        signature = bytes.fromhex(rest.removesuffix(b'"').decode())
+        Ed25519PublicKey.from_public_bytes(key).verify(signature, _SIGNING_CONTEXT + signed)
+    except (ValueError, InvalidSignature):
+        return None
+    return key
+
+
+def parse(line: bytes) -> Record | None:
+    try:
+        record = from_json(line, cache_strings="keys")
+    except ValueError:
+        return None
+    return record if isinstance(record, dict) else None
+
+
+def refuse_newer(record: Record | None, where: object) -> None:
+    version = record.get("v") if record else None
+    if isinstance(version, int) and version > VERSION:
+        raise InputError(
+            f"{where}: is in audit format {version}, and this npamp-guard knows {VERSION}. Upgrade it."
+        )
+
+
+def head_file(log: Path) -> Path:
+    """Holds a copy of the newest checkpoint, so that a log cut short no longer matches it."""
+    return log.with_name(log.name + ".head")
+
+
+def worker_log(log: Path, worker: int | str) -> Path:
+    return log.with_name(f"{log.stem}.worker-{worker}{log.suffix}")

@@ -1,0 +1,145 @@
+"""Span names and attributes by OpenTelemetry's MCP, GenAI, A2A and HTTP conventions.
+
+Everything here is made from the fields of audit records, which are already masked and bounded.
+"""
+
+import re
+from dataclasses import dataclass
+from urllib.parse import urlsplit
+
+from npamp_guard.calls import A2A_1_0_NAMES, Basis, Origin, Protocol, Side
+from npamp_guard.evidence.chain import Record
+from npamp_guard.evidence.records import Outcome
+
+type Attributes = dict[str, str | int | float | bool]
+
+_HTTP_METHODS = frozenset({"GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS", "CONNECT", "TRACE"})
+_OPENAI_API_TYPES = {"chat": "chat_completions", "responses": "responses"}
+_AZURE_HOSTS = (".openai.azure.com", ".services.ai.azure.com", ".cognitiveservices.azure.com")
+_DEFAULT_PORTS = {"http": 80, "ws": 80, "https": 443, "wss": 443}
+_RPC_CODE = re.compile(r"-?[0-9]{1,10}")
+_ERROR_NAME = re.compile(r"[\w.-]{1,64}", re.ASCII)
+
+_OF_A_CALL = {
+    "side": "npamp.side",
+    "protocol": "npamp.protocol",
+    "origin": "npamp.origin",
+    "basis": "npamp.effect.basis",
+    "claimed": "npamp.effect.claimed",
+    "agent": "npamp.agent",
+    "caller": "npamp.caller",
+    "run": "npamp.run",
+    "http_method": "http.request.method",
+    "url": "url.full",
+}
+_OF_A_DECISION = {
+    "effect": "npamp.effect",
+    "decision": "npamp.verdict",
+    "rule": "npamp.rule",
+    "reason": "npamp.reason",
+    "policy": "npamp.policy",
+    "enforced": "npamp.enforced",
+    "approver": "npamp.approver",
+}
+_OF_AN_OUTCOME = {
+    "outcome": "npamp.outcome",
+    "status": "http.response.status_code",
+    "model": "gen_ai.response.model",
+    "input_tokens": "gen_ai.usage.input_tokens",
+    "output_tokens": "gen_ai.usage.output_tokens",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Operation:
+    """What kind of thing a call is. Its attributes are few enough to label a metric."""
+
+    name: str
+    attributes: Attributes
+    duration_metric: str | None = None
+
+
+def operation_of(call: Record) -> Operation:
+    protocol, method, tool = call["protocol"], call["method"], call["tool"]
+    role = "client" if call["side"] == Side.INGRESS else "server"
+    executes: Attributes = {"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": tool} if tool else {}
+    if call["origin"] == Origin.MODEL:
+        return Operation(f"execute_tool {tool}", executes)
+    if protocol == Protocol.MCP and method not in _HTTP_METHODS:
+        name = f"{method} {tool}" if tool else method
+        return Operation(name, {"mcp.method.name": method} | executes, f"mcp.{role}.operation.duration")
+    if protocol == Protocol.A2A and method not in _HTTP_METHODS:
+        name = A2A_1_0_NAMES.get(method) or method
+        return Operation(name, {"a2a.method.name": name}, f"a2a.{role}.operation.duration")
+    if protocol == Protocol.OPENAI and method in _OPENAI_API_TYPES:
+        azure = _address(call["url"])[0].endswith(_AZURE_HOSTS)
+        attributes: Attributes = {
+            "gen_ai.operation.name": "chat",
+            "gen_ai.provider.name": "azure.ai.openai" if azure else "openai",
+            "openai.api.type": _OPENAI_API_TYPES[method],
+        }
+        metric = "gen_ai.client.operation.duration" if role == "client" else "gen_ai.server.request.duration"
+        attributes |= _renamed(call, {"model": "gen_ai.request.model"})
+        return Operation(f"chat {call.get('model', '')}".rstrip(), attributes, metric)
+    if call["basis"] == Basis.INVOCATION and protocol in (Protocol.AGUI, Protocol.DURABLE):
+        attributes = {
+            "gen_ai.operation.name": "invoke_agent",
+            **_renamed(call, {"callee": "gen_ai.agent.name"}),
+        }
+        return Operation(f"invoke_agent {call.get('callee', '')}".rstrip(), attributes)
+    verb = call.get("http_method", method)
+    return Operation(verb if verb in _HTTP_METHODS else "HTTP", {})
+
+
+def call_attributes(call: Record) -> Attributes:
+    attributes = _renamed(call, _OF_A_CALL)
+    host, port = _address(call["url"])
+    if call["origin"] == Origin.MODEL:  # The URL is that of the model which asked, not of the tool.
+        attributes.pop("url.full", None)
+    elif call["url"].startswith("stdio:"):
+        attributes["network.transport"] = "pipe"
+    elif host:
+        attributes |= {"network.transport": "tcp", "server.address": host, "server.port": port}
+    return attributes | _renamed(call, {"callee": "gen_ai.agent.name"})
+
+
+def decision_attributes(decision: Record) -> Attributes:
+    return _renamed(decision, _OF_A_DECISION)
+
+
+def outcome_attributes(call: Record, outcome: Record) -> Attributes:
+    attributes = _renamed(outcome, _OF_AN_OUTCOME)
+    if "first_chunk_ms" in outcome:
+        name = "gen_ai.response" if call["protocol"] == Protocol.OPENAI else "npamp"
+        attributes[f"{name}.time_to_first_chunk"] = outcome["first_chunk_ms"] / 1000
+    if kind := error_type(outcome):
+        attributes["error.type"] = kind
+    is_rpc = call["protocol"] in (Protocol.MCP, Protocol.A2A) and outcome["outcome"] == Outcome.ERROR
+    if (
+        is_rpc
+        and _RPC_CODE.fullmatch(code := outcome.get("error", ""))
+        and code != str(outcome.get("status"))
+    ):
+        attributes["rpc.response.status_code"] = code
+    return attributes
+
+
+def error_type(outcome: Record) -> str | None:
+    if outcome["outcome"] in (Outcome.OK, Outcome.RELEASED):
+        return None
+    if outcome["outcome"] == Outcome.ERROR:
+        said = str(outcome.get("error") or outcome.get("status") or "")
+        return said if _ERROR_NAME.fullmatch(said) else "_OTHER"
+    return str(outcome["outcome"])
+
+
+def _renamed(record: Record, names: dict[str, str]) -> Attributes:
+    return {name: record[key] for key, name in names.items() if record.get(key) not in (None, "")}
+
+
+def _address(url: str) -> tuple[str, int]:
+    try:
+        parts = urlsplit(url)
+        return parts.hostname or "", parts.port or _DEFAULT_PORTS.get(parts.scheme, 0)
+    except ValueError:
+        return "", 0

@@ -1,0 +1,28 @@
+"""Every bound on the evidence. docs/audit.md and docs/tracing.md list them."""
+
+# The size of a field, in characters.
+NAME_CHARS = 256
+TEXT_CHARS = 2048  # a URL, a reason, a remedy
+LIST_ITEMS = 32
+MASK_LOOKAHEAD_CHARS = 8192  # read past a cut, so that a secret which straddles it is still recognised
+VALUE_CHARS = 32 << 10  # arguments, a result, or one field of an event
+VALUE_DEPTH = 32
+TOKENS = 1 << 53  # the largest count that every JSON reader holds exactly
+TRACESTATE_CHARS = 512  # W3C Trace Context §3.3.1.5
+LINE_BYTES = 4 << 20  # more than the fields above can add up to, however they are escaped
+
+# The log.
+CHECKPOINT_SECONDS = 5
+LOCK_SECONDS = 1  # for another process that shares the log to finish a record
+BACKLOG_RECORDS = 10_000  # outcomes and events that wait for an unwritable log
+CACHE_ENTRIES = 2048
+
+# Reading it.
+OPEN_CALLS = 100_000  # decisions remembered until their outcome is read
+WATERFALL_CALLS = 10_000
+
+# Telemetry.
+LABEL_VALUES = 200  # of one label that traffic can choose
+SERIES = 2000  # of one metric
+FLUSH_SECONDS = 2  # at exit, for a collector that has given no trouble
+COMPLAINT_SECONDS = 60  # between two warnings about the collector

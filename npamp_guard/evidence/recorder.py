@@ -1,0 +1,245 @@
+"""What the pipeline tells about a call, turned into records, measurements and a span."""
+
+import logging
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from time import perf_counter
+from typing import TYPE_CHECKING, Any
+
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
+from npamp_guard.calls import Call, Side, Usage, Verdict, denial
+from npamp_guard.evidence import limits
+from npamp_guard.evidence.chain import Record, new_record, worker_log
+from npamp_guard.evidence.context import RpcFacts, TraceParent, child_of
+from npamp_guard.evidence.metrics import Metrics
+from npamp_guard.evidence.records import Describer, Outcome
+from npamp_guard.evidence.scrub import Scrubber, TooLarge
+from npamp_guard.evidence.signals import wanted_signals
+from npamp_guard.evidence.writer import AuditLog, AuditUnwritable
+from npamp_guard.settings.model import Settings
+
+if TYPE_CHECKING:
+    from npamp_guard.evidence.otlp import CallSpan, Exporter
+
+logger = logging.getLogger(__name__)
+
+# An event's field may not pass for the chain's own, nor make the event look like a decision.
+_RESERVED = frozenset({"v", "seq", "time", "kind", "hash", "decision"})
+_NOT_EVENTS = frozenset({"checkpoint", "decision", "outcome"})
+
+
+@dataclass(frozen=True, slots=True)
+class _Instruments:
+    """What every trail of one guard writes with."""
+
+    log: AuditLog
+    scrub: Scrubber
+    describe: Describer
+    metrics: Metrics
+
+
+class Trail:
+    """One call on one side."""
+
+    __slots__ = (
+        *("_fields", "_finished", "_first_chunk", "_held", "_span", "_started", "_unrecorded"),
+        *("_with", "context"),
+    )
+
+    def __init__(
+        self, instruments: _Instruments, fields: Record, context: TraceParent, span: "CallSpan | None"
+    ) -> None:
+        self.context = context
+        self._with = instruments
+        self._fields = fields
+        self._span = span
+        self._started = perf_counter()
+        self._first_chunk: float | None = None
+        self._unrecorded: Record | None = None
+        self._held = self._finished = False
+
+    def held(self, verdict: Verdict, policy_digest: str) -> None:
+        """A person is being asked. Raises `AuditUnwritable`."""
+        self.decided(verdict, policy_digest)
+        self._held = True
+
+    def decided(
+        self, verdict: Verdict, policy_digest: str, *, enforced: bool = True, rewrites: tuple[str, ...] = ()
+    ) -> None:
+        """In the log when this returns, or raises `AuditUnwritable`."""
+        record = self._decision(verdict, policy_digest, enforced)
+        if rewrites:
+            record["rewrites"] = [self._with.scrub.name(note) for note in rewrites[: limits.LIST_ITEMS]]
+        try:
+            self._with.log.append(record)
+        except AuditUnwritable as error:
+            refusal = denial("guard.audit", f"Refused because {error}.", effect=verdict.effect)
+            self._unrecorded = self._decision(refusal, policy_digest, enforced=True)
+            raise
+        self._unrecorded = None
+        self._count(record)
+
+    def first_chunk(self) -> None:
+        if self._first_chunk is None:
+            self._first_chunk = perf_counter() - self._started
+
+    def finish(
+        self,
+        outcome: Outcome,
+        *,
+        status: int | None = None,
+        error: str | None = None,
+        usage: Usage | None = None,
+        result: Any = None,
+    ) -> None:
+        """Never raises, and only the first counts."""
+        if self._finished:
+            return
+        self._finished = True
+        try:
+            if self._unrecorded is not None:
+                self._with.log.append_eventually(self._unrecorded)
+                self._count(self._unrecorded)
+            record = self._outcome(outcome, status, error, usage)
+            self._with.log.append_eventually(record)
+            self._with.metrics.finished(self._fields, record)
+            if self._span is not None:
+                self._span.end(record, result)
+        except Exception:
+            logger.exception("The outcome of a call could not be recorded.")
+
+    def _decision(self, verdict: Verdict, policy_digest: str, enforced: bool) -> Record:
+        record = new_record("decision")
+        record.update(self._with.describe.verdict(verdict))
+        record["enforced"] = enforced
+        record.update(self._fields)
+        record["policy"] = policy_digest
+        if self._held:
+            record["held"] = True
+        return record
+
+    def _count(self, decision: Record) -> None:
+        self._with.metrics.decided(decision)
+        if self._span is not None:
+            self._span.decided(decision)
+
+    def _outcome(
+        self, outcome: Outcome, status: int | None, error: str | None, usage: Usage | None
+    ) -> Record:
+        record = new_record("outcome")
+        record["side"] = self._fields["side"]
+        record["outcome"] = str(outcome)
+        record["duration_ms"] = _milliseconds(perf_counter() - self._started)
+        if self._first_chunk is not None:
+            record["first_chunk_ms"] = _milliseconds(self._first_chunk)
+        if status is not None:
+            record["status"] = status
+        if error is not None:
+            record["error"] = self._with.scrub.name(str(error))
+        if usage is not None:
+            record["model"] = usage.model and self._with.scrub.name(usage.model)
+            record["input_tokens"] = min(max(usage.input_tokens, 0), limits.TOKENS)
+            record["output_tokens"] = min(max(usage.output_tokens, 0), limits.TOKENS)
+        record["trace_id"], record["span_id"] = self.context[:2]
+        return record
+
+
+def _milliseconds(seconds: float) -> float:
+    return int(seconds * 1e6) / 1000
+
+
+class Evidence:
+    """Not thread-safe: it belongs to the guard's event loop."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        identity: Ed25519PrivateKey,
+        mask: Callable[[Any], Any],
+        *,
+        run_id: str | None = None,
+        worker: int | None = None,
+    ) -> None:
+        path = settings.audit_path if worker is None else worker_log(settings.audit_path, worker)
+        self._listeners: list[Callable[[Record], None]] = []
+        self._log = AuditLog(path, identity, settings.limits.audit_file_bytes, self._announce)
+        self.path = self._log.path
+        self._scrub = scrub = Scrubber(mask)
+        self._with = _Instruments(self._log, scrub, Describer(scrub, settings.record.arguments), Metrics())
+        self._run_id = run_id
+        self._run_context = child_of(None) if run_id else None
+        self._exporter: Exporter | None = None
+        if signals := wanted_signals(os.environ):
+            from npamp_guard.evidence.otlp import start_exporter
+
+            self._exporter = start_exporter(
+                signals, self._with.metrics, scrub, settings.record.content, run_id
+            )
+            if self._exporter is not None and self._exporter.run_context is not None:
+                self._run_context = self._exporter.run_context
+
+    @property
+    def healthy(self) -> bool:
+        return self._log.healthy
+
+    def begin(
+        self,
+        call: Call,
+        side: Side,
+        *,
+        session: str,
+        parent: TraceParent | None,
+        link: TraceParent | None = None,
+        facts: RpcFacts | None = None,
+    ) -> Trail:
+        parent = parent or self._run_context
+        fields = {"side": str(side), **self._with.describe.call(call), "session": self._scrub.name(session)}
+        if self._run_id:
+            fields["run"] = self._run_id
+        span = self._exporter.start_span(call, fields, parent, link, facts) if self._exporter else None
+        context = span.context if span else child_of(parent)
+        fields["trace_id"], fields["span_id"] = context[:2]
+        if parent is not None:
+            fields["parent_span_id"] = parent.span_id
+        if link is not None:
+            fields["link"] = link.traceparent
+        self._with.metrics.open_calls += 1
+        return Trail(self._with, fields, context, span)
+
+    def note(self, kind: str, /, **fields: Any) -> None:
+        """Puts an event in the chain. Never raises."""
+        record = new_record(f"{kind}_event" if kind in _NOT_EVENTS else kind)
+        for name, value in fields.items():
+            try:
+                kept = self._scrub.value({name: value})[name]
+            except TooLarge:
+                kept = self._scrub.text(value) if isinstance(value, str) else "(too large to record)"
+            record[f"{name}_" if name in _RESERVED else name] = kept
+        if self._run_id:
+            record["run"] = self._run_id
+        self._log.append_eventually(record)
+
+    def subscribe(self, listener: Callable[[Record], None]) -> None:
+        """`listener` gets each record, less its hash, once written. It must be quick, and must not `note`."""
+        self._listeners.append(listener)
+
+    def prometheus(self) -> bytes:
+        return self._with.metrics.prometheus(audit_writable=self.healthy)
+
+    def tick(self) -> None:
+        self._log.tick()
+
+    def close(self) -> None:
+        self._log.close()
+        exporter, self._exporter = self._exporter, None
+        if exporter is not None:
+            exporter.close()
+
+    def _announce(self, record: Record) -> None:
+        for listener in self._listeners:
+            try:
+                listener(record)
+            except Exception:
+                logger.exception("A reader of audit records failed.")
