@@ -1,0 +1,44 @@
+# `make demo` and `make test` work in a fresh clone: they find a Python, make .venv and install into it.
+# To choose the interpreter, set PYTHON. To pass options to pytest, set PYTEST_ARGS.
+
+BIN := .venv/bin
+PIP_INSTALL := -m pip install --quiet --disable-pip-version-check
+CONFORMANCE := @modelcontextprotocol/conformance@0.2.0-alpha.12
+
+.PHONY: demo test lint bench old-maf conformance-suite
+
+demo: .venv/has-demo
+	@$(BIN)/npamp-guard demo
+
+test: .venv/has-dev
+	$(BIN)/pytest -n 2 --dist loadfile $(PYTEST_ARGS)
+
+lint: .venv/has-dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy --strict
+
+bench: .venv/has-dev
+	$(BIN)/python -m benchmarks.run
+
+# Two optional installs. The tests that need one are skipped without it.
+old-maf: .venv-old/has-maf
+conformance-suite: build/conformance/has-suite
+
+.venv/bin/python .venv-old/bin/python:
+	@python=$$(sh scripts/find-python) && echo "Making $(@:/bin/python=) with $$python" && \
+	    "$$python" -m venv --clear $(@:/bin/python=)
+
+.venv/has-demo .venv/has-dev: .venv/has-%: pyproject.toml constraints.txt | .venv/bin/python
+	@echo "Installing npamp-guard[$*], which takes a minute or two"
+	@$(BIN)/python $(PIP_INSTALL) --constraint constraints.txt --editable ".[$*]"
+	@touch .venv/has-demo $@
+
+.venv-old/has-maf: tests/harness/old-maf.txt | .venv-old/bin/python
+	.venv-old/bin/python $(PIP_INSTALL) --requirement $<
+	@touch $@
+
+# The suite needs Node 22, which npm brings as a package.
+build/conformance/has-suite: Makefile
+	npm install --no-save --no-audit --no-fund --loglevel error --prefix $(@D) node@22 $(CONFORMANCE)
+	@touch $@
