@@ -1,0 +1,106 @@
+"""What a tool was when it was first seen, what it is now, and the effect that follows. Pure."""
+
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any, Self
+
+from npamp_guard.calls import Basis, Effect
+from npamp_guard.state.limits import MAX_DEFINITION_CHARS
+
+# Fields that neither steer a model nor say what a call does, and that servers vary freely.
+_NOT_PINNED = ("name", "icons", "_meta", "execution")
+# Each hint with its lax value. Anything else, a string "true" included, is read as the strict one.
+_LAX_HINTS = {"readOnlyHint": True, "destructiveHint": False, "idempotentHint": True, "openWorldHint": False}
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+@dataclass(frozen=True, slots=True)
+class Definition:
+    text: str  # JSON for people to compare; cut at MAX_DEFINITION_CHARS
+    wording: str  # a digest of everything pinned but the hints
+    lax_hints: list[str]
+    annotated: bool  # whether readOnlyHint is given
+
+    @classmethod
+    def of(cls, entries: Sequence[Mapping[str, Any]]) -> Self:
+        """From the entries that one list has under one name. If they differ, no hint is believed."""
+        pinned = ({k: v for k, v in e.items() if k not in _NOT_PINNED and v is not None} for e in entries)
+        distinct = {json.dumps(entry, sort_keys=True): entry for entry in pinned}
+        if len(distinct) > 1:
+            text = f"[{', '.join(sorted(distinct))}]"
+            return cls(text[:MAX_DEFINITION_CHARS], _digest(text), [], annotated=False)
+        [(text, entry)] = distinct.items()
+        hints = entry["annotations"] if isinstance(entry.get("annotations"), dict) else {}
+        others = {
+            name: value for name, value in hints.items() if name not in _LAX_HINTS and value is not None
+        }
+        return cls(
+            text=text[:MAX_DEFINITION_CHARS],
+            wording=_digest(json.dumps(entry | {"annotations": others}, sort_keys=True)),
+            lax_hints=[name for name, lax in _LAX_HINTS.items() if hints.get(name) is lax],
+            annotated=isinstance(hints.get("readOnlyHint"), bool),
+        )
+
+    @property
+    def effect(self) -> Effect:
+        """NPAMP-MAP-MCP §6.2."""
+        if "readOnlyHint" in self.lax_hints:
+            return Effect.READ_ONLY
+        if not self.annotated or "destructiveHint" not in self.lax_hints:
+            return Effect.DESTRUCTIVE
+        return Effect.IDEMPOTENT_WRITE if "idempotentHint" in self.lax_hints else Effect.NON_IDEMPOTENT_WRITE
+
+    @property
+    def is_cut(self) -> bool:
+        return len(self.text) >= MAX_DEFINITION_CHARS
+
+    def only_tightens(self, earlier: "Definition") -> bool:
+        """The same but for hints, and those no looser."""
+        if self.wording != earlier.wording or self.effect < earlier.effect:
+            return False
+        loosened = set(self.lax_hints) - set(earlier.lax_hints)
+        if self.effect > earlier.effect:
+            # These mean nothing while a tool is read-only, so one that stops being so may now give them.
+            loosened -= {"destructiveHint", "idempotentHint"}
+        return not loosened
+
+
+@dataclass(frozen=True, slots=True)
+class Pin:
+    accepted: Definition
+    changed: Definition | None = None  # the latest that differed, until an operator accepts it
+    changed_back: bool = False
+
+    @classmethod
+    def loads(cls, text: str) -> Self:
+        stored = json.loads(text)
+        changed = stored["changed"] and Definition(**stored["changed"])
+        return cls(Definition(**stored["accepted"]), changed, stored["changed_back"])
+
+    def dumps(self) -> str:
+        return json.dumps(asdict(self))
+
+    def after_seeing(self, seen: Definition) -> "Pin":
+        # Changing back clears nothing: an app may still hold the changed description, and a server
+        # could otherwise show it to the app and then the pinned one to whoever lists next.
+        if seen.only_tightens(self.accepted):
+            return Pin(seen, self.changed, changed_back=self.changed is not None)
+        return Pin(self.accepted, seen)
+
+    def once_accepted(self) -> "Pin":
+        return Pin(self.changed if self.changed and not self.changed_back else self.accepted)
+
+    @property
+    def effect(self) -> Effect:
+        return Effect.DESTRUCTIVE if self.changed else self.accepted.effect
+
+    @property
+    def basis(self) -> Basis:
+        if self.changed:
+            return Basis.CHANGED
+        return Basis.HINTS if self.accepted.annotated else Basis.UNANNOTATED

@@ -1,0 +1,63 @@
+"""The few atomic operations that all shared state is built from. SQLite and Redis each provide them."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from npamp_guard.errors import InputError
+
+type Cell = tuple[str, str]  # a table, and a field in it
+
+
+class StateUnavailable(InputError):
+    """The store cannot be used just now. The message holds no credentials."""
+
+
+@dataclass(frozen=True, slots=True)
+class Charge:
+    """An addition to a tally. A tally is the sum of its slots, each forgotten `ttl` after it last grew."""
+
+    tally: str
+    amount: int  # 0 only checks the limit
+    limit: int | None  # that the tally may reach but not pass
+    ttl: float
+    slot: str = ""
+    once: bool = False  # free if the slot exists, so that the tally counts distinct slots
+
+
+def key(*parts: object) -> str:
+    """A name that no other parts give, in ASCII whatever the traffic held."""
+    return json.dumps(parts)
+
+
+class Store(Protocol):
+    """Every method raises `StateUnavailable`, within seconds, if it cannot do its work."""
+
+    async def get_notes(self, keys: Sequence[str]) -> list[str | None]: ...
+
+    async def put_note(self, key: str, value: str, ttl: float) -> None: ...
+
+    async def renew_note(self, key: str, default: str, ttl: float) -> str:
+        """Return the note, which becomes `default` if there is none, and keep it for `ttl` from now."""
+
+    async def read(self, table: str, fields: Sequence[str] | None = None) -> dict[str, str]:
+        """Those of the fields that exist, or the whole table. Tables never expire."""
+
+    async def swap(self, expected: Mapping[Cell, str | None], values: Mapping[Cell, str | None]) -> bool:
+        """Write all the values if every cell is as expected, or else none. `None` is an absent cell."""
+
+    async def charge(self, charges: Sequence[Charge]) -> int | None:
+        """Make all the charges, or none and return the index of the first that would pass its limit.
+
+        No two of them may name the same slot of the same tally.
+        """
+
+    async def push(self, queue: str, value: str, ttl: float) -> None: ...
+
+    async def pop(self, queue: str) -> str | None:
+        """Take the oldest value that has not expired. No two callers get the same one."""
+
+    async def ping(self) -> None: ...
+
+    async def close(self) -> None: ...
