@@ -2,6 +2,8 @@
 
 import re
 import time
+from binascii import hexlify
+from collections.abc import Iterable
 from functools import lru_cache
 from hashlib import sha256
 from pathlib import Path
@@ -26,6 +28,7 @@ _HASH_BYTES = len(b',"hash":""}') + 64
 _SEQ = re.compile(re.escape(LINE_START) + rb"([1-9][0-9]{0,17}),")
 
 type Record = dict[str, Any]
+type Entry = bytes  # a record that has no place in the chain yet: all of it but `v`, `seq` and `hash`
 
 
 class Head(NamedTuple):
@@ -38,32 +41,40 @@ class Head(NamedTuple):
 GENESIS = Head(0, b"0" * 64)
 
 
-def new_record(kind: str) -> Record:
-    """The keys that every record starts with, in order. The writer fills in `seq`."""
-    seconds, nanoseconds = divmod(time.time_ns(), 1_000_000_000)
-    return {"v": VERSION, "seq": 0, "time": f"{_second(seconds)}.{nanoseconds // 1000:06}Z", "kind": kind}
+def members(fields: Record) -> bytes:
+    """A JSON object without its braces, in ASCII, so that no tool finds a line break in it."""
+    text = to_json(fields)  # The quicker form, and nearly always ASCII as it is.
+    return (text if text.isascii() else to_json(fields, ensure_ascii=True))[1:-1]
+
+
+def entry(kind: bytes, fields: bytes) -> Entry:
+    seconds, microseconds = divmod(time.time_ns() // 1000, 1_000_000)
+    return b'"time":"%b.%06dZ","kind":"%b",%b' % (_second(seconds), microseconds, kind, fields)
 
 
 @lru_cache(maxsize=1)
-def _second(seconds: int) -> str:
-    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(seconds))
+def _second(seconds: int) -> bytes:
+    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(seconds)).encode()
 
 
-def seal(record: Record, after: Head) -> tuple[bytes, Head]:
-    """Numbers `record`, and gives its line and the chain's new head."""
-    record["seq"] = seq = after.seq + 1
-    body = to_json(record, ensure_ascii=True)[:-1]
-    digest = sha256(after.hash + body).hexdigest().encode()
-    return b'%b,"hash":"%b"}\n' % (body, digest), Head(seq, digest)
+def seal(entries: Iterable[Entry], after: Head) -> tuple[list[bytes], Head]:
+    """The lines for `entries`, and the chain's head after them."""
+    seq, digest = after
+    lines = []
+    for each in entries:
+        seq += 1
+        body = b"%b%d,%b" % (LINE_START, seq, each)
+        digest = hexlify(sha256(digest + body).digest())
+        lines.append(b'%b,"hash":"%b"}\n' % (body, digest))
+    return lines, Head(seq, digest)
 
 
-def checkpoint(why: str, after: Head, identity: Ed25519PrivateKey, continues: str | None = None) -> Record:
-    record = new_record("checkpoint")
-    record.update(seq=after.seq + 1, why=why, prev=after.hash.decode(), key=key_text(public_key_of(identity)))
-    if continues is not None:
-        record["continues"] = continues
-    record["signature"] = identity.sign(_SIGNING_CONTEXT + to_json(record, ensure_ascii=True)[:-1]).hex()
-    return record
+def checkpoint(why: str, after: Head, identity: Ed25519PrivateKey, continues: str | None = None) -> Entry:
+    """Good only as the very next record after `after`."""
+    fields = {"why": why, "prev": after.hash.decode(), "key": key_text(public_key_of(identity))}
+    unsigned = entry(b"checkpoint", members(fields | ({"continues": continues} if continues else {})))
+    signature = identity.sign(b"%b%b%d,%b" % (_SIGNING_CONTEXT, LINE_START, after.seq + 1, unsigned))
+    return b'%b%b%b"' % (unsigned, _SIGNATURE, hexlify(signature))
 
 
 def head_of(line: bytes) -> Head | None:
@@ -110,4 +121,4 @@ def head_file(log: Path) -> Path:
 
 
 def worker_log(log: Path, worker: int | str) -> Path:
-    return log.with_name(f"{log.stem}.worker-{worker}{log.suffix}")
+    return log.parent / f"{log.stem}.worker-{worker}{log.suffix}"

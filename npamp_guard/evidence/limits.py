@@ -15,10 +15,11 @@ LINE_BYTES = 4 << 20  # more than the fields above can add up to, however they a
 CHECKPOINT_SECONDS = 5
 LOCK_SECONDS = 1  # for another process that shares the log to finish a record
 BACKLOG_RECORDS = 10_000  # outcomes and events that wait for an unwritable log
+BUSY_RECORDS = 100  # between two ticks, from which outcomes wait for the next decision and share its write
 CACHE_ENTRIES = 2048
 
 # Reading it.
-OPEN_CALLS = 100_000  # decisions remembered until their outcome is read
+OPEN_CALLS = 20_000  # decisions remembered until their outcome is read
 WATERFALL_CALLS = 10_000
 
 # Telemetry.

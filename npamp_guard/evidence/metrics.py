@@ -94,15 +94,15 @@ class Metrics:
         self.all = (self.decisions, self.duration, self.first_chunk, self.tokens)
         self.on_finished: Callable[[Record, Record], None] | None = None
 
-    def decided(self, record: Record) -> None:
-        enforced = "true" if record["enforced"] else "false"
+    def decided(self, call: Record, verdict: Record) -> None:
+        enforced = "true" if verdict["enforced"] else "false"
         self.decisions.add(
             (
-                record["side"],
-                record["protocol"],
-                record["effect"],
-                record["decision"],
-                record["rule"],
+                call["side"],
+                call["protocol"],
+                verdict["effect"],
+                verdict["decision"],
+                verdict["rule"],
                 enforced,
             ),
             1,

@@ -8,13 +8,14 @@ from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+from pydantic_core import to_json
 
 from npamp_guard.calls import Call, Side, Usage, Verdict, denial
 from npamp_guard.evidence import limits
-from npamp_guard.evidence.chain import Record, new_record, worker_log
+from npamp_guard.evidence.chain import Entry, Record, entry, members, parse, worker_log
 from npamp_guard.evidence.context import RpcFacts, TraceParent, child_of
 from npamp_guard.evidence.metrics import Metrics
-from npamp_guard.evidence.records import Describer, Outcome
+from npamp_guard.evidence.records import Described, Describer, Outcome
 from npamp_guard.evidence.scrub import Scrubber, TooLarge
 from npamp_guard.evidence.signals import wanted_signals
 from npamp_guard.evidence.writer import AuditLog, AuditUnwritable
@@ -43,22 +44,25 @@ class _Instruments:
 class Trail:
     """One call on one side."""
 
-    __slots__ = (
-        *("_fields", "_finished", "_first_chunk", "_held", "_span", "_started", "_unrecorded"),
-        *("_with", "context"),
-    )
+    _first_chunk: float | None = None
+    _unrecorded: Described | None = None
+    _held = _finished = False
 
     def __init__(
-        self, instruments: _Instruments, fields: Record, context: TraceParent, span: "CallSpan | None"
+        self,
+        instruments: _Instruments,
+        call: Described,
+        context: TraceParent,
+        ties: str,
+        span: "CallSpan | None",
     ) -> None:
         self.context = context
         self._with = instruments
-        self._fields = fields
+        self._call = call
+        self._ids = f'"trace_id":"{context.trace_id}","span_id":"{context.span_id}"'.encode()
+        self._ties = ties.encode()
         self._span = span
         self._started = perf_counter()
-        self._first_chunk: float | None = None
-        self._unrecorded: Record | None = None
-        self._held = self._finished = False
 
     def held(self, verdict: Verdict, policy_digest: str) -> None:
         """A person is being asked. Raises `AuditUnwritable`."""
@@ -69,17 +73,15 @@ class Trail:
         self, verdict: Verdict, policy_digest: str, *, enforced: bool = True, rewrites: tuple[str, ...] = ()
     ) -> None:
         """In the log when this returns, or raises `AuditUnwritable`."""
-        record = self._decision(verdict, policy_digest, enforced)
-        if rewrites:
-            record["rewrites"] = [self._with.scrub.name(note) for note in rewrites[: limits.LIST_ITEMS]]
+        decision = self._with.describe.verdict(verdict, policy_digest, enforced)
         try:
-            self._with.log.append(record)
+            self._with.log.append(self._entry(decision, rewrites))
         except AuditUnwritable as error:
             refusal = denial("guard.audit", f"Refused because {error}.", effect=verdict.effect)
-            self._unrecorded = self._decision(refusal, policy_digest, enforced=True)
+            self._unrecorded = self._with.describe.verdict(refusal, policy_digest, enforced=True)
             raise
         self._unrecorded = None
-        self._count(record)
+        self._count(decision)
 
     def first_chunk(self) -> None:
         if self._first_chunk is None:
@@ -100,38 +102,35 @@ class Trail:
         self._finished = True
         try:
             if self._unrecorded is not None:
-                self._with.log.append_eventually(self._unrecorded)
+                self._with.log.append_eventually(self._entry(self._unrecorded))
                 self._count(self._unrecorded)
             record = self._outcome(outcome, status, error, usage)
-            self._with.log.append_eventually(record)
-            self._with.metrics.finished(self._fields, record)
+            self._with.log.append_eventually(entry(b"outcome", b"%b,%b" % (members(record), self._ids)))
+            self._with.metrics.finished(self._call.fields, record)
             if self._span is not None:
                 self._span.end(record, result)
         except Exception:
             logger.exception("The outcome of a call could not be recorded.")
 
-    def _decision(self, verdict: Verdict, policy_digest: str, enforced: bool) -> Record:
-        record = new_record("decision")
-        record.update(self._with.describe.verdict(verdict))
-        record["enforced"] = enforced
-        record.update(self._fields)
-        record["policy"] = policy_digest
+    def _entry(self, decision: Described, rewrites: tuple[str, ...] = ()) -> Entry:
+        fields = b"%b,%b,%b%b" % (self._call.json, decision.json, self._ids, self._ties)
         if self._held:
-            record["held"] = True
-        return record
+            fields += b',"held":true'
+        if rewrites:
+            notes = [self._with.scrub.name(note) for note in rewrites[: limits.LIST_ITEMS]]
+            fields += b"," + members({"rewrites": notes})
+        return entry(b"decision", fields)
 
-    def _count(self, decision: Record) -> None:
-        self._with.metrics.decided(decision)
+    def _count(self, decision: Described) -> None:
+        self._with.metrics.decided(self._call.fields, decision.fields)
         if self._span is not None:
-            self._span.decided(decision)
+            self._span.decided(decision.fields)
 
     def _outcome(
         self, outcome: Outcome, status: int | None, error: str | None, usage: Usage | None
     ) -> Record:
-        record = new_record("outcome")
-        record["side"] = self._fields["side"]
-        record["outcome"] = str(outcome)
-        record["duration_ms"] = _milliseconds(perf_counter() - self._started)
+        duration = _milliseconds(perf_counter() - self._started)
+        record: Record = {"side": self._call.fields["side"], "outcome": str(outcome), "duration_ms": duration}
         if self._first_chunk is not None:
             record["first_chunk_ms"] = _milliseconds(self._first_chunk)
         if status is not None:
@@ -142,7 +141,6 @@ class Trail:
             record["model"] = usage.model and self._with.scrub.name(usage.model)
             record["input_tokens"] = min(max(usage.input_tokens, 0), limits.TOKENS)
             record["output_tokens"] = min(max(usage.output_tokens, 0), limits.TOKENS)
-        record["trace_id"], record["span_id"] = self.context[:2]
         return record
 
 
@@ -167,7 +165,9 @@ class Evidence:
         self._log = AuditLog(path, identity, settings.limits.audit_file_bytes, self._announce)
         self.path = self._log.path
         self._scrub = scrub = Scrubber(mask)
-        self._with = _Instruments(self._log, scrub, Describer(scrub, settings.record.arguments), Metrics())
+        self._with = _Instruments(
+            self._log, scrub, Describer(scrub, settings.record.arguments, run_id), Metrics()
+        )
         self._run_id = run_id
         self._run_context = child_of(None) if run_id else None
         self._exporter: Exporter | None = None
@@ -195,34 +195,30 @@ class Evidence:
         facts: RpcFacts | None = None,
     ) -> Trail:
         parent = parent or self._run_context
-        fields = {"side": str(side), **self._with.describe.call(call), "session": self._scrub.name(session)}
-        if self._run_id:
-            fields["run"] = self._run_id
-        span = self._exporter.start_span(call, fields, parent, link, facts) if self._exporter else None
-        context = span.context if span else child_of(parent)
-        fields["trace_id"], fields["span_id"] = context[:2]
-        if parent is not None:
-            fields["parent_span_id"] = parent.span_id
+        described = self._with.describe.call(call, side, session)
+        span = (
+            self._exporter.start_span(call, described.fields, parent, link, facts) if self._exporter else None
+        )
+        ties = f',"parent_span_id":"{parent.span_id}"' if parent else ""  # Hex needs no escaping.
         if link is not None:
-            fields["link"] = link.traceparent
+            ties += f',"link":"{link.traceparent}"'
         self._with.metrics.open_calls += 1
-        return Trail(self._with, fields, context, span)
+        return Trail(self._with, described, span.context if span else child_of(parent), ties, span)
 
     def note(self, kind: str, /, **fields: Any) -> None:
         """Puts an event in the chain. Never raises."""
-        record = new_record(f"{kind}_event" if kind in _NOT_EVENTS else kind)
+        record: Record = {"run": self._run_id}
         for name, value in fields.items():
             try:
                 kept = self._scrub.value({name: value})[name]
             except TooLarge:
                 kept = self._scrub.text(value) if isinstance(value, str) else "(too large to record)"
             record[f"{name}_" if name in _RESERVED else name] = kept
-        if self._run_id:
-            record["run"] = self._run_id
-        self._log.append_eventually(record)
+        kind = f"{kind}_event" if kind in _NOT_EVENTS else kind
+        self._log.append_eventually(entry(to_json(kind, ensure_ascii=True)[1:-1], members(record)))
 
     def subscribe(self, listener: Callable[[Record], None]) -> None:
-        """`listener` gets each record, less its hash, once written. It must be quick, and must not `note`."""
+        """`listener` gets each record once it is written. It must be quick, and must not `note`."""
         self._listeners.append(listener)
 
     def prometheus(self) -> bytes:
@@ -237,9 +233,12 @@ class Evidence:
         if exporter is not None:
             exporter.close()
 
-    def _announce(self, record: Record) -> None:
-        for listener in self._listeners:
-            try:
-                listener(record)
-            except Exception:
-                logger.exception("A reader of audit records failed.")
+    def _announce(self, lines: list[bytes]) -> None:
+        if not self._listeners:
+            return
+        for record in filter(None, map(parse, lines)):
+            for listener in self._listeners:
+                try:
+                    listener(record)
+                except Exception:
+                    logger.exception("A reader of audit records failed.")

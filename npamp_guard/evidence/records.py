@@ -2,11 +2,11 @@
 
 from enum import StrEnum
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
-from npamp_guard.calls import Basis, Blindness, Call, Effect, Origin, Protocol, Verdict
+from npamp_guard.calls import Basis, Blindness, Call, Effect, Origin, Protocol, Side, Verdict
 from npamp_guard.evidence import limits
-from npamp_guard.evidence.chain import Record
+from npamp_guard.evidence.chain import Record, members
 from npamp_guard.evidence.scrub import Scrubber, TooLarge
 
 
@@ -22,6 +22,7 @@ class Outcome(StrEnum):
 
 _NAMES = ("agent", "method", "tool", "http_method", "caller", "callee", "model")
 _URLS = ("url", "server")
+_NOTHING: tuple[object, ...] = (None, {}, [], "")
 _ALWAYS = ("agent", "method", "tool", "url")
 _ALL_BUT_THE_BODY = attrgetter(
     *_NAMES, *_URLS, "protocol", "effect", "basis", "origin", "reaches", "blindness", "claimed", "unlabeled"
@@ -29,39 +30,57 @@ _ALL_BUT_THE_BODY = attrgetter(
 _ALL_OF_A_VERDICT = attrgetter("decision", "effect", "rule", "reason", "remedy", "approver")
 
 
-class Describer:
-    """An app makes the same few calls again and again, so each is scrubbed once. Never edit a result."""
+class Described(NamedTuple):
+    """Part of a record, ready both to read and to write."""
 
-    def __init__(self, scrub: Scrubber, record_arguments: bool) -> None:
+    fields: Record
+    json: bytes
+
+
+def _described(fields: Record) -> Described:
+    return Described(fields, members(fields))
+
+
+class Describer:
+    """An app makes the same few calls again and again, so each is masked and serialised once."""
+
+    def __init__(self, scrub: Scrubber, record_arguments: bool, run_id: str | None) -> None:
         self._scrub = scrub
         self._record_arguments = record_arguments
-        self._known: dict[tuple[Any, ...], Record] = {}
+        self._run = {"run": run_id} if run_id else {}
+        self._known: dict[tuple[Any, ...], Described] = {}
 
-    def call(self, call: Call) -> Record:
-        key = (_ALL_BUT_THE_BODY(call), _holds(call.arguments), _holds(call.content))
-        fields = self._known.get(key) or self._remember(key, self._call(call))
-        if not (self._record_arguments and _holds(call.arguments)):
-            return fields
+    def call(self, call: Call, side: Side, session: str) -> Described:
+        has_arguments = call.arguments not in _NOTHING
+        key = (_ALL_BUT_THE_BODY(call), side, session, has_arguments, call.content not in _NOTHING)
+        known = self._known.get(key) or self._remember(
+            key, {"side": str(side), **self._call(call), "session": self._scrub.name(session), **self._run}
+        )
+        if not (self._record_arguments and has_arguments):
+            return known
         try:
             arguments = self._scrub.value(call.arguments)
         except TooLarge:
-            return fields
-        fields = fields | {"arguments": arguments}
+            return known
+        fields = known.fields | {"arguments": arguments}
         fields["omitted"] = [name for name in fields["omitted"] if name != "arguments"]
         if arguments != call.arguments:
             fields["altered"] = [*fields.get("altered", ()), "arguments"]
-        return fields
+        return _described(fields)
 
-    def verdict(self, verdict: Verdict) -> Record:
-        key = _ALL_OF_A_VERDICT(verdict)
-        return self._known.get(key) or self._remember(key, self._verdict(verdict))
+    def verdict(self, verdict: Verdict, policy_digest: str, enforced: bool) -> Described:
+        key = (_ALL_OF_A_VERDICT(verdict), policy_digest, enforced)
+        return self._known.get(key) or self._remember(
+            key, self._verdict(verdict) | {"enforced": enforced, "policy": policy_digest}
+        )
 
-    def _remember(self, key: tuple[Any, ...], fields: Record) -> Record:
+    def _remember(self, key: tuple[Any, ...], fields: Record) -> Described:
+        described = _described(fields)
         if len(self._known) >= limits.CACHE_ENTRIES:
             self._known.clear()
         if len(str(key)) <= limits.TEXT_CHARS:
-            self._known[key] = fields
-        return fields
+            self._known[key] = described
+        return described
 
     def _call(self, call: Call) -> Record:
         fields: Record = {"protocol": call.protocol.value}
@@ -84,7 +103,7 @@ class Describer:
             fields["unlabeled"] = True
         if altered:
             fields["altered"] = altered
-        if omitted := [name for name in ("arguments", "content") if _holds(getattr(call, name))]:
+        if omitted := [name for name in ("arguments", "content") if getattr(call, name) not in _NOTHING]:
             fields["omitted"] = omitted
         return fields
 
@@ -100,10 +119,6 @@ class Describer:
         if verdict.approver:
             fields["approver"] = self._scrub.name(verdict.approver)
         return fields
-
-
-def _holds(value: Any) -> bool:
-    return bool(value) or isinstance(value, int | float)
 
 
 def call_of(record: Record) -> Call:

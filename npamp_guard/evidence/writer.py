@@ -12,7 +12,6 @@ import logging
 import os
 import stat
 import time
-from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 
@@ -20,11 +19,12 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from npamp_guard.errors import InputError
 from npamp_guard.evidence import chain, limits
-from npamp_guard.evidence.chain import GENESIS, Head, Record
+from npamp_guard.evidence.chain import GENESIS, Entry, Head
 
 logger = logging.getLogger(__name__)
 
 _APPEND = os.O_RDWR | os.O_APPEND | os.O_CREAT
+_LOCK_OR_FAIL = fcntl.LOCK_EX | fcntl.LOCK_NB
 _USUAL_TAIL_BYTES = 4096
 
 
@@ -34,7 +34,11 @@ class AuditUnwritable(Exception):
 
 class AuditLog:
     def __init__(
-        self, path: Path, identity: Ed25519PrivateKey, rotate_bytes: int, on_written: Callable[[Record], None]
+        self,
+        path: Path,
+        identity: Ed25519PrivateKey,
+        rotate_bytes: int,
+        on_written: Callable[[list[bytes]], None],
     ) -> None:
         self.path = Path(os.path.realpath(path))
         self.healthy = True
@@ -45,17 +49,18 @@ class AuditLog:
         self._head = GENESIS
         self._signed_seq = 0
         self._signed_at = time.monotonic()
-        self._backlog: deque[Record] = deque()
+        self._backlog: list[Entry] = []
         self._dropped = 0
         self._fd = self._inode = self._size = -1
-        self._closed = False
+        self._ticked_seq: int | None = None
+        self._busy = self._closed = False
         try:
             self._open()
             self._lock()
             self._catch_up()
-            if self._signed_seq != self._head.seq:
+            if self._backlog or self._signed_seq != self._head.seq:
+                self._write_backlog()
                 self._checkpoint("start")
-            self._write_backlog()
             fcntl.flock(self._fd, fcntl.LOCK_UN)
         except OSError as error:
             self._release()
@@ -64,33 +69,39 @@ class AuditLog:
             self._release()
             raise
 
-    def append(self, record: Record) -> None:
+    def append(self, entry: Entry) -> None:
         """In the file when this returns, or raises `AuditUnwritable`."""
-        self._locked(self._write, record)
+        self._commit(entry)
 
-    def append_eventually(self, record: Record) -> None:
-        """For what has already happened, and so cannot be refused: it waits until the log can be written."""
-        if self.healthy:
-            with contextlib.suppress(AuditUnwritable):
-                self._locked(self._write, record)
-                return
-        if len(self._backlog) < limits.BACKLOG_RECORDS:
-            self._backlog.append(record)
-        else:
+    def append_eventually(self, entry: Entry) -> None:
+        """For what has already happened, and so cannot be refused.
+
+        It waits while the log is unwritable. In a busy log it shares the next write, or the next tick's.
+        """
+        if len(self._backlog) >= limits.BACKLOG_RECORDS:
             self._dropped += 1
+            return
+        self._backlog.append(entry)
+        if self.healthy and (not self._busy or len(self._backlog) >= limits.BUSY_RECORDS):
+            with contextlib.suppress(AuditUnwritable):
+                self._commit()
 
     def tick(self) -> None:
         """Signs what is new, and notices a file that is gone or writable again even while no call comes."""
+        self._busy = self._head.seq - (self._ticked_seq or self._head.seq) >= limits.BUSY_RECORDS
+        self._ticked_seq = self._head.seq
         due = time.monotonic() - self._signed_at >= limits.CHECKPOINT_SECONDS
-        if not self.healthy or (due and self._signed_seq != self._head.seq) or not self._in_place():
-            with contextlib.suppress(AuditUnwritable):
-                self._locked(self._checkpoint, "periodic")
+        with contextlib.suppress(AuditUnwritable):
+            if not self.healthy or (due and self._signed_seq != self._head.seq):
+                self._commit(checkpoint="periodic")
+            elif self._backlog or not self._in_place():
+                self._commit()
 
     def close(self) -> None:
         if self._closed:
             return
         try:
-            self._locked(self._checkpoint, "close")
+            self._commit(checkpoint="close")
             os.fsync(self._fd)
         except (AuditUnwritable, OSError):
             waiting = len(self._backlog) + self._dropped
@@ -98,18 +109,20 @@ class AuditLog:
         self._closed = True
         self._release()
 
-    def _locked[T](self, write: Callable[[T], None], what: T) -> None:
+    def _commit(self, *entries: Entry, checkpoint: str | None = None) -> None:
         if self._closed:
             raise AuditUnwritable("the audit log is closed")
         try:
             self._lock()
             try:
-                self._catch_up()
+                found = self._in_place()
+                if found is None or found.st_size != self._size:
+                    self._catch_up()
                 if self._size >= self._rotate_bytes:
                     self._rotate()
-                if self._backlog or self._dropped:
-                    self._write_backlog()
-                write(what)
+                self._write_backlog(*entries)
+                if checkpoint:
+                    self._checkpoint(checkpoint)
             finally:
                 fcntl.flock(self._fd, fcntl.LOCK_UN)
         except (OSError, InputError) as error:
@@ -127,33 +140,31 @@ class AuditLog:
         deadline = 0.0
         while True:
             try:
-                return fcntl.flock(self._fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                return fcntl.flock(self._fd, _LOCK_OR_FAIL)
             except BlockingIOError:
                 deadline = deadline or time.monotonic() + limits.LOCK_SECONDS * (1 if self.healthy else 0.01)
                 if time.monotonic() > deadline:
                     raise OSError(errno.EAGAIN, "another process keeps it locked") from None
                 time.sleep(0.0002)
 
-    def _write(self, record: Record) -> None:
-        line, head = chain.seal(record, self._head)
-        _append_whole(self._fd, line, self._size)
-        self._size += len(line)
+    def _write(self, entries: list[Entry]) -> bytes:
+        lines, head = chain.seal(entries, self._head)
+        data = b"".join(lines)
+        _append_whole(self._fd, data, self._size)
+        self._size += len(data)
         self._head = head
-        self._on_written(record)
+        self._on_written(lines)
+        return data
 
-    def _write_backlog(self) -> None:
-        while self._backlog:
-            self._write(self._backlog[0])
-            self._backlog.popleft()
+    def _write_backlog(self, *then: Entry) -> None:
         if self._dropped:
-            self._write(chain.new_record("lost") | {"records": self._dropped})
-            self._dropped = 0
+            then = (chain.entry(b"lost", b'"records":%d' % self._dropped), *then)
+        self._write([*self._backlog, *then])
+        self._backlog.clear()
+        self._dropped = 0
 
     def _checkpoint(self, why: str, continues: str | None = None) -> None:
-        before = self._head
-        record = chain.checkpoint(why, before, self._identity, continues)
-        self._write(record)
-        self._signed(chain.seal(record, before)[0])
+        self._signed(self._write([chain.checkpoint(why, self._head, self._identity, continues)]))
 
     def _signed(self, line: bytes) -> None:
         self._signed_seq, self._signed_at = self._head.seq, time.monotonic()
@@ -174,10 +185,9 @@ class AuditLog:
         older = self.path.with_name(f"{self.path.stem}.{stamp}-{self._head.seq}{self.path.suffix}")
         draft = self._draft()
         draft.unlink(missing_ok=True)
-        if self._signed_seq != self._head.seq:
-            self._checkpoint("rotate")
-        record = chain.checkpoint("continue", self._head, self._identity, older.name)
-        line, head = chain.seal(record, self._head)
+        self._checkpoint("rotate")
+        opening = chain.checkpoint("continue", self._head, self._identity, older.name)
+        (line,), head = chain.seal([opening], self._head)
         with contextlib.ExitStack() as undo:
             fd = os.open(draft, _APPEND, 0o600)
             undo.callback(os.close, fd)
@@ -190,7 +200,7 @@ class AuditLog:
             undo.pop_all()
         self._release()
         self._fd, self._inode, self._size, self._head = fd, os.fstat(fd).st_ino, len(line), head
-        self._on_written(record)
+        self._on_written([line])
         self._signed(line)
 
     def _open(self) -> None:
@@ -260,7 +270,7 @@ class AuditLog:
             return whole, size + len(fragment) + 1
         os.ftruncate(self._fd, size)
         text = fragment[: limits.VALUE_CHARS].decode("ascii", "replace")
-        self._backlog.appendleft(chain.new_record("torn") | {"bytes": len(fragment), "text": text})
+        self._backlog.insert(0, chain.entry(b"torn", chain.members({"bytes": len(fragment), "text": text})))
         logger.warning("The audit log %s ended in a torn line, which is kept in a record.", self.path)
         return last, size
 
