@@ -69,8 +69,8 @@ def reading(path: Path, label: str, passes: int = 1) -> Iterator[tuple[LogReader
         )
     if log.unreadable:
         print(
-            f"npamp-guard: skipped {counted(log.unreadable, 'unreadable line')}, first {log.first_unreadable}."
-            " Check the log with `npamp-guard audit verify`.",
+            f"npamp-guard: skipped {counted(log.unreadable, 'unreadable line')},"
+            f" the first at {log.first_unreadable}. Check the log with `npamp-guard audit verify`.",
             file=sys.stderr,
         )
 

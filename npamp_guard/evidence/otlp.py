@@ -88,7 +88,7 @@ class Exporter:
         self._scrub = scrub
         self._content = scrub if record_content else None
         self._providers: list[TracerProvider | MeterProvider] = []
-        self._tracer: trace.Tracer | None = None
+        self.tracer: trace.Tracer | None = None
         self._run_span: trace.Span | None = None
         self.run_context: TraceParent | None = None
         resource = _resource(under_run=run_id is not None)
@@ -101,9 +101,9 @@ class Exporter:
             tracers = TracerProvider(resource=resource, shutdown_on_exit=False)
             tracers.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
             self._providers.append(tracers)
-            self._tracer = tracers.get_tracer(NAME, version(NAME))
+            self.tracer = tracers.get_tracer(NAME, version(NAME))
             if run_id is not None:
-                self._run_span = self._tracer.start_span(
+                self._run_span = self.tracer.start_span(
                     f"{NAME} run", Context(), attributes={"npamp.run": run_id}
                 )
                 self.run_context = _context_of(self._run_span)
@@ -117,7 +117,7 @@ class Exporter:
         link: TraceParent | None,
         facts: RpcFacts | None,
     ) -> CallSpan | None:
-        if self._tracer is None:
+        if self.tracer is None:
             return None
         operation = conventions.operation_of(fields)
         attributes = conventions.call_attributes(fields) | operation.attributes
@@ -132,7 +132,7 @@ class Exporter:
         context = Context()
         if parent is not None:
             context = trace.set_span_in_context(trace.NonRecordingSpan(self._remote(parent)), context)
-        span = self._tracer.start_span(
+        span = self.tracer.start_span(
             f"{operation.name} {prompt}" if prompt else operation.name,
             context,
             _kind(call, fields),

@@ -184,6 +184,11 @@ class Evidence:
     def healthy(self) -> bool:
         return self._log.healthy
 
+    @property
+    def exporting(self) -> bool:
+        """Whether spans go to a collector. If not, a server should not be told that one is its parent."""
+        return self._exporter is not None and self._exporter.tracer is not None
+
     def begin(
         self,
         call: Call,
