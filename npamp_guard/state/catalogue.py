@@ -1,11 +1,12 @@
 """The tools that each MCP server has listed, pinned as they were when first seen."""
 
+import asyncio
 import difflib
 import hashlib
 import json
 import logging
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,6 +39,18 @@ class KnownTool:
 
 
 @dataclass(frozen=True, slots=True)
+class ShownTool:
+    """A pinned tool as an operator sees it."""
+
+    server: str
+    name: str
+    effect: str
+    basis: str
+    change: str | None  # the id to accept it by
+    difference: list[str]
+
+
+@dataclass(frozen=True, slots=True)
 class PinnedTool:
     server: str
     name: str
@@ -50,7 +63,12 @@ class PinnedTool:
             return None
         return hashlib.sha256(key(self.server, self.name, self.pin.dumps()).encode()).hexdigest()[:20]
 
-    def difference(self) -> list[str]:
+    def shown(self, mask: Callable[[Any], Any]) -> ShownTool:
+        difference = [line[0] + mask(line[1:]) for line in self._difference()]
+        effect, basis = str(self.pin.effect), self.pin.basis.value
+        return ShownTool(mask(self.server), mask(self.name), effect, basis, self.change_id, difference)
+
+    def _difference(self) -> list[str]:
         """A unified diff in ASCII, so that invisible characters show as escapes."""
         if self.pin.changed is None:
             return []
@@ -162,6 +180,7 @@ class Catalogue:
         for server in sorted(map(json.loads, await self._store.read(_SERVERS))):
             for name, text in sorted((await self._store.read(_pins_of(server))).items()):
                 tools.append(PinnedTool(server, json.loads(name), Pin.loads(text)))
+            await asyncio.sleep(0)  # SQLite never yields, and calls must go on while a console looks
         return tools
 
     async def accept(self, change_id: str) -> PinnedTool | None:

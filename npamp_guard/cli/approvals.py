@@ -1,0 +1,81 @@
+import json
+import textwrap
+import time
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from npamp_guard.cli.options import ConfigOption
+from npamp_guard.cli.stored import with_store
+from npamp_guard.errors import InputError
+from npamp_guard.state import Answer, HeldCall, WaitingRoom, operator_name
+from npamp_guard.text import printable
+
+IdArgument = Annotated[str, typer.Argument(metavar="ID", help="As `approvals list` printed it.")]
+
+command = typer.Typer()
+
+
+@command.callback(invoke_without_command=True)
+def _group(context: typer.Context, config: ConfigOption = None) -> None:
+    """See the calls that wait for a person, and answer them."""
+    context.obj = config
+    if context.invoked_subcommand is None:
+        list_waiting(context)
+
+
+@command.command("list")
+def list_waiting(
+    context: typer.Context,
+    config: ConfigOption = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print a line of JSON for each call.")] = False,
+) -> None:
+    """List the waiting calls, oldest first."""
+    calls = with_store(context, config, lambda store: WaitingRoom(store).waiting())
+    if as_json:
+        for call in calls:
+            print(json.dumps(asdict(call)))
+    elif calls:
+        print("\n\n".join(map(_describe, calls)))
+        print("\nAnswer with: npamp-guard approvals approve ID, or deny ID")
+    else:
+        print("No call is waiting.")
+
+
+def _describe(call: HeldCall) -> str:
+    left = max(0, call.deadline - time.time())
+    lines = [
+        f"{call.id}  {call.tool or call.method}  ({call.effect}, {left:.0f} s left)",
+        f"  agent      {call.agent or '(unnamed)'}",
+        f"  server     {call.server or '(runs in the app)'}",
+        f"  rule       {printable(call.rule)}: {call.reason}",
+        f"  arguments  {textwrap.indent(call.arguments, ' ' * 13).lstrip()}",
+    ]
+    if call.omitted:
+        lines.append(f"  WARNING: {call.omitted} more characters of the arguments are not shown.")
+    return "\n".join(lines)
+
+
+@command.command()
+def approve(context: typer.Context, id_: IdArgument, config: ConfigOption = None) -> None:
+    """Let this one call go, with exactly the arguments shown."""
+    _answer(context, config, id_, approved=True)
+
+
+@command.command()
+def deny(context: typer.Context, id_: IdArgument, config: ConfigOption = None) -> None:
+    """Refuse this call."""
+    _answer(context, config, id_, approved=False)
+
+
+def _answer(context: typer.Context, config: Path | None, id_: str, *, approved: bool) -> None:
+    answer = Answer(approved, operator_name("command line"))
+    call = with_store(context, config, lambda store: WaitingRoom(store).answer(id_.lower(), answer))
+    if call is None:
+        raise InputError(
+            f"no call with the id {printable(id_)} is waiting: it was answered, it timed out,"
+            " its caller left or its guard stopped"
+        )
+    print(f"{'Approved' if approved else 'Denied'} {call.id}: {call.tool or call.method}.")

@@ -1,0 +1,31 @@
+"""For commands that work on a guard's state, whether or not it is running."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+
+import typer
+
+from npamp_guard.cli.options import settings_or_defaults
+from npamp_guard.errors import InputError
+from npamp_guard.state import Store, open_store
+from npamp_guard.state.sqlite import FILE_NAME
+
+
+def with_store[T](context: typer.Context, config: Path | None, work: Callable[[Store], Awaitable[T]]) -> T:
+    """`-c` may come before the subcommand, where the group leaves it in `context.obj`, or after it."""
+    settings = settings_or_defaults(config or context.obj)
+    # An empty list from a state made just now would look like "nothing is waiting".
+    if settings.redis_url is None and not (settings.folder / FILE_NAME).exists():
+        raise InputError(
+            f"no guard has kept state in {settings.folder}; go to where `run` was started, or pass -c FILE"
+        )
+
+    async def open_and_work() -> T:
+        store = await open_store(settings)
+        try:
+            return await work(store)
+        finally:
+            await store.close()
+
+    return asyncio.run(open_and_work())
