@@ -60,7 +60,7 @@ class AguiGate(Gate):
         splitter = sse.Splitter(max(self._limit, len(body)))
         passed = [await self.event(event) for event in splitter.feed(body) + splitter.finish()]
         passed.append(await self.finish())
-        gated = b"".join(passed)
+        gated = b"".join(passed)  # in which text may have moved ahead, to no purpose here
         return body if sorted(gated.splitlines()) == sorted(body.splitlines()) else gated
 
     async def _read(self, event: sse.Event, body: Any) -> bytes:
@@ -70,7 +70,7 @@ class AguiGate(Gate):
         if len(lines) > 1 and any(map(_is_call_event, lines)):
             raise UnreadableReply("the reply hides an event in one line of another")
         if kind.startswith("RUN_"):
-            self._ended = kind in ("RUN_FINISHED", "RUN_ERROR")
+            self.ended = kind in ("RUN_FINISHED", "RUN_ERROR")
         if kind == "RUN_ERROR":
             self._drafts, self._open = [], {}
             return self._backlog.abandon() + event.raw
@@ -120,10 +120,11 @@ class AguiGate(Gate):
         return call_id in self._open and self._open[call_id].name == name
 
     def _begin(self, call_id: str, name: str) -> None:
-        if not name or call_id in self._open or call_id in self._unfilled_ids:
-            raise UnreadableReply(
-                "the reply has a tool call with no name, or with the id of an unfinished one"
-            )
+        if not name:
+            raise UnreadableReply("the reply has a tool call with no name")
+        unfinished = (self._open, self._unfilled_ids)
+        if any(call_id in ids if call_id else ids for ids in unfinished):
+            raise UnreadableReply("the reply has a tool call whose id does not set it apart from another")
         self._latest_id = call_id
         if name in self._docket.offered:
             self._hosts_ids.discard(call_id)

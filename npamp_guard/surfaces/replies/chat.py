@@ -15,7 +15,7 @@ from npamp_guard.surfaces.replies.shapes import UnreadableReply, array, members,
 
 _CHOICE_KEYS = ("index", "delta", "message", "finish_reason")
 _TEXT_KEYS = ("content", "refusal", "reasoning", "reasoning_content", "audio")
-_MENTIONS_CALL = re.compile(rb'"(?:tool|function)_?(?:calls?|use)"', re.IGNORECASE)
+_MENTIONS_CALL = re.compile(rb'"(?:tool|function)_?(?:call|use)', re.IGNORECASE)
 
 
 class ChatGate(Gate):
@@ -56,18 +56,18 @@ class ChatGate(Gate):
             if found := list(fragments_of(delta, index)):
                 fragments += found
                 self._calling.add(index)
-                self._ended = False
+                self.ended = False
             has_text |= any(delta.get(key) for key in _TEXT_KEYS)
             if choice.get("finish_reason"):
                 finishes = True
                 self._calling.discard(index)
-                self._ended = not self._calling  # some servers send no [DONE]
+                self.ended = not self._calling  # some servers send no [DONE]
         if fragments or (finishes and self._backlog.events):
             self._hold(event, chunk, fragments)
             self._holds_text |= has_text
             return b""
         if chunk.get("error"):
-            self._assembly, self._ended, self._settled = Assembly(), True, True
+            self._assembly, self.ended, self._settled = Assembly(), True, True
             return self._backlog.abandon() + event.raw
         if has_text and not self._holds_text:  # text must not overtake text
             return self._backlog.overtake(event.raw)

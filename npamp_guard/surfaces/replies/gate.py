@@ -29,9 +29,9 @@ class Gate(ABC):
 
     def __init__(self, judge: Judge, limit: int, document: Any) -> None:
         self.usage: Usage | None = None
+        self.ended = False  # the protocol's own end was seen, at which clients may hang up
         self._docket = Docket(judge, offered_names(document))
         self._backlog = Backlog(limit)
-        self._ended = False
         self._after_comment = False
 
     async def event(self, event: sse.Event) -> bytes:
@@ -45,7 +45,7 @@ class Gate(ABC):
         if data is None:
             return raw if is_comment else self._backlog.follow(raw)
         if data.startswith(DONE):
-            self._ended = True
+            self.ended = True
             return await self._settle() + raw
         try:
             body = parse(data)
@@ -56,7 +56,7 @@ class Gate(ABC):
         return await self._read(event, body)
 
     async def finish(self) -> bytes:
-        if not self._ended:
+        if not self.ended:
             raise UnreadableReply("the reply ended before it was complete")
         return await self._settle()
 

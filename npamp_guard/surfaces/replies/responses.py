@@ -98,7 +98,7 @@ class ResponsesGate(Gate):
         self._open: dict[int | None, _Draft] = {}
         # What last began at each index that has no open call: the kind that the server runs, or else None.
         self._past: dict[int | None, str | None] = {}
-        self._places: dict[str, int | None] = {}  # of the app's calls, by item id
+        self._places: dict[str, int | None] = {}  # each call's index, by item id
         self._unfilled_ids: set[str] = set()  # MAF adds the deltas of a later call to one with the same id
 
     async def whole(self, body: bytes) -> bytes:
@@ -124,7 +124,7 @@ class ResponsesGate(Gate):
         if body.get("choices"):
             raise UnreadableReply("the reply is a chat completion, not a response")
         if kind == "error" or body.get("error"):
-            self._ended = True
+            self.ended = True
             self._forget_drafts()
             return self._backlog.abandon() + event.raw
         if step == "delta" and "_call" not in kind:
@@ -134,7 +134,7 @@ class ResponsesGate(Gate):
     async def _read_item(self, event: sse.Event, body: Item, kind: str) -> bytes:
         item, index = items.read_item(body["item"]), position(body.get("output_index"))
         if kind == _ADDED and item.get("type") in items.NAMED:
-            self._require_own_id(item, index)
+            self._make_room(item, index)
         if not self._ownership.is_apps(item):
             if item.get("type") not in items.NAMED:
                 return self._backlog.follow(event.raw)
@@ -146,8 +146,6 @@ class ResponsesGate(Gate):
             draft.opening = item
             if item["type"] in items.NAMED and (call_id := string(item.get("call_id"))):
                 self._unfilled_ids.add(call_id)
-            if item_id := string(item.get("id")):
-                self._places[item_id] = index
         else:
             draft = self._open.get(index) or self._begin(index)
             draft.closing = item
@@ -177,8 +175,8 @@ class ResponsesGate(Gate):
         response = members(body["response"], "output")
         self._note_usage(response)
         calls = [item for item in _output(response) if self._ownership.is_apps(item)]
-        self._ended = kind in _ENDINGS
-        if not calls and not self._ended:
+        self.ended = kind in _ENDINGS
+        if not calls and not self.ended:
             return self._backlog.follow(event.raw)
         finished = {items.call_id_of(item): item for item in calls}
         for draft in self._open.values():
@@ -211,10 +209,13 @@ class ResponsesGate(Gate):
                 self._unfilled_ids.discard(call.id)
         return self._backlog.release()
 
-    def _require_own_id(self, item: Item, index: int | None) -> None:
+    def _make_room(self, item: Item, index: int | None) -> None:
         if string(item.get("call_id")) in self._unfilled_ids:
             raise UnreadableReply("the reply gives a tool call the id of one that has no arguments yet")
         self._open.pop(index, None)  # later deltas at this index are the new call's
+        if item_id := string(item.get("id")):
+            self._places[item_id] = index
+            require_few(len(self._places))
 
     def _begin(self, index: int | None) -> _Draft:
         draft = self._open[index] = _Draft(index)
