@@ -48,7 +48,7 @@ def _describe(call: HeldCall) -> str:
     left = max(0, call.deadline - time.time())
     lines = [
         f"{call.id}  {call.tool or call.method}  ({call.effect}, {left:.0f} s left)",
-        f"  agent      {call.agent or '(unnamed)'}",
+        f"  agent      {call.agent}, asked by the {call.origin}",
         f"  server     {call.server or '(runs in the app)'}",
         f"  rule       {printable(call.rule)}: {call.reason}",
         f"  arguments  {textwrap.indent(call.arguments, ' ' * 13).lstrip()}",

@@ -3,7 +3,7 @@
 import secrets
 import time
 from collections.abc import Callable
-from dataclasses import asdict, fields
+from dataclasses import asdict, replace
 from importlib import resources
 
 from starlette.applications import Starlette
@@ -102,7 +102,9 @@ class _Api:
                 "records": self._recent.after(cursor),
                 "waiting": [asdict(call) for call in waiting[:MAX_WAITING_SHOWN]],
                 "waiting_count": len(waiting),
-                "peers": [_peer(status) for status in self._peers()],
+                "peers": [
+                    asdict(replace(status, counters=dict(status.counters))) for status in self._peers()
+                ],
             }
         )
 
@@ -126,8 +128,3 @@ class _Api:
         if await self._room.answer(request.path_params["id"], answer) is None:
             return _json({"error": "That call is no longer waiting."}, 409)
         return _json({})
-
-
-def _peer(status: PeerStatus) -> dict[str, object]:
-    plain = {field.name: getattr(status, field.name) for field in fields(status)}
-    return plain | {"address": str(status.address or ""), "counters": dict(status.counters)}

@@ -53,7 +53,7 @@ class Approvals:
             self._watcher = asyncio.create_task(self._watch())
         try:
             await self._room.enter(held)
-            self._webhooks.announce("approval", call, verdict, side, id=held.id)
+            self._webhooks.announce("approval", call, verdict, side, held_id=held.id)
             log.warning(
                 "%s waits %g s for approval %s; see `npamp-guard approvals`",
                 printable(held.tool or held.method),
@@ -87,6 +87,7 @@ class Approvals:
             since=now,
             deadline=now + self._seconds,
             side=side.value,
+            origin=call.origin.value,
             agent=self._label(call.agent),
             protocol=call.protocol.value,
             method=self._label(call.method),

@@ -45,9 +45,7 @@ class Incidents:
         if self._enforced:
             log.warning("Incident (%s) under rule %s: %s", verdict.severity, verdict.rule, ", ".join(kinds))
             for target in dict.fromkeys(a.target for a in actions if a.kind is ActionKind.ALERT):
-                if not self._webhooks.announce(
-                    "incident", call, verdict, side, target=target, session=session
-                ):
+                if not self._webhooks.announce("incident", call, verdict, side, target=target):
                     log.warning("%s orders an alert, but the configuration has no `webhook`", plan.where)
             if not _BLOCKING.isdisjoint(kinds):
                 await self._block(session, verdict.rule)

@@ -37,7 +37,9 @@ def _without_round(params: object) -> object:
     return {k: v for k, v in params.items() if k not in ("_meta", "requestState", "inputResponses")}
 
 
-def _queue(call: Call, side: Side, by: Side, session: str, server: str) -> str:
+def _queue(call: Call, side: Side, by: Side, session: str, *, any_server: bool = False) -> str:
+    # A model's reply does not say which server the app will send the call to.
+    server = "" if any_server or call.origin is Origin.MODEL else call.server
     if by is side:
         return key("again", side, session, server, _fingerprint(call))
     # The two sides name a session differently, and see the call in the same form.
@@ -49,26 +51,21 @@ class Passes:
         self._store = store
 
     async def leave(self, pass_: Pass, call: Call, side: Side, by: Side, session: str) -> None:
-        await self._store.push(
-            _queue(call, side, by, session, call.server), json.dumps(asdict(pass_)), PASS_SECONDS
-        )
+        await self._store.push(_queue(call, side, by, session), json.dumps(asdict(pass_)), PASS_SECONDS)
 
     async def withdraw(self, call: Call, side: Side, by: Side, session: str) -> None:
-        await self._store.pop(_queue(call, side, by, session, call.server))
+        await self._store.pop(_queue(call, side, by, session))
 
     async def take_own(self, call: Call, side: Side, session: str) -> Pass | None:
         """Only an MCP request repeats what this side has seen: a model's reply is always a new call."""
         if call.protocol is not Protocol.MCP or call.origin is not Origin.APP:
             return None
-        # A model's reply does not say which server the app will send the call to.
-        for server in dict.fromkeys((call.server, "")):
-            if found := await self._take(_queue(call, side, side, session, server)):
-                return found
-        return None
+        from_a_round = await self._take(_queue(call, side, side, session))
+        return from_a_round or await self._take(_queue(call, side, side, session, any_server=True))
 
     async def take_from_other_side(self, call: Call, side: Side) -> Pass | None:
         other = Side.INGRESS if side is Side.EGRESS else Side.EGRESS
-        return await self._take(_queue(call, side, other, "", call.server))
+        return await self._take(_queue(call, side, other, ""))
 
     async def _take(self, queue: str) -> Pass | None:
         stored = await self._store.pop(queue)

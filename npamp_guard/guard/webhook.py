@@ -30,7 +30,14 @@ class Webhooks:
         self._dropping = False
 
     def announce(
-        self, event: str, call: Call, verdict: Verdict, side: Side, *, target: str | None = None, **more: str
+        self,
+        event: str,
+        call: Call,
+        verdict: Verdict,
+        side: Side,
+        *,
+        target: str | None = None,
+        held_id: str | None = None,
     ) -> bool:
         """Queue a message, which never holds arguments or a URL's query. False if it has nowhere to go."""
         is_url = target is not None and target.lower().startswith(("http://", "https://"))
@@ -42,18 +49,19 @@ class Webhooks:
                 log.warning("A webhook is %d messages behind; further ones are dropped", MAX_QUEUED)
             self._dropping = True
             return True
-        self._dropping = False
-        self._queue.put((url, self._message(event, call, verdict, side, None if is_url else target) | more))
+        if self._queue.empty():
+            self._dropping = False
+        message = self._message(event, call, verdict, side)
+        self._queue.put((url, message | {"id": held_id, "to": None if is_url else target}))
         if self._thread is None:
             self._thread = threading.Thread(target=self._deliver, name="webhooks", daemon=True)
             self._thread.start()
         return True
 
-    def _message(
-        self, event: str, call: Call, verdict: Verdict, side: Side, to: str | None
-    ) -> dict[str, Any]:
+    def _message(self, event: str, call: Call, verdict: Verdict, side: Side) -> dict[str, Any]:
         from_traffic = {
             "agent": call.agent,
+            "caller": call.caller or "",
             "method": call.method,
             "tool": call.tool or "",
             "server": call.server,
@@ -72,7 +80,6 @@ class Webhooks:
             "effect": str(verdict.effect),
             "rule": verdict.rule,
             "severity": str(verdict.severity),
-            "to": to,
             # Chat services show this field, and read `<…>` in it as a link or a mention.
             "text": html.escape(f"npamp-guard {event}: {summary}", quote=False),
         }

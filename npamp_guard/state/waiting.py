@@ -27,6 +27,7 @@ class HeldCall:
     since: float
     deadline: float
     side: str
+    origin: str
     agent: str
     protocol: str
     method: str
@@ -92,9 +93,12 @@ class WaitingRoom:
             (HeldCall(**json.loads(text)) for text in stored.values()), key=lambda call: call.since
         )
         leases = await self._store.get_notes([key("holder", call.holder) for call in calls])
-        answered = await self.answers(list(stored))
         long_ago = time.time() - _LITTER_SECONDS
         if litter := [call.id for call in calls if call.deadline < long_ago]:
             await self.leave(litter)
-        gone = {*answered, *litter}
-        return [call for call, lease in zip(calls, leases, strict=True) if lease and call.id not in gone]
+        answers = await self._store.read(_ANSWERS, list(stored))  # absent for a call that has left since
+        return [
+            call
+            for call, lease in zip(calls, leases, strict=True)
+            if lease and answers.get(call.id) == _UNANSWERED
+        ]

@@ -45,7 +45,7 @@ export function heldCall(call, answer) {
     ]),
     el("div.halves", [
       facts({
-        Agent: call.agent || "(unnamed)",
+        Agent: `${call.agent}, asked by the ${call.origin}`,
         Server: call.server || "(runs in the app)",
         Rule: call.rule,
         Why: call.reason,
