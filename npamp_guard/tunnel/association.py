@@ -42,7 +42,9 @@ class Association(asyncio.Protocol):
         tls: TlsSession,
         established: Established,
         options: AssociationOptions,
+        handshake_round_trip: float,
     ) -> None:
+        self.handshake_round_trip = handshake_round_trip  # seconds from our hello to the peer's AUTH
         self.peer_key = established.peer_key
         self.alpn = established.generation.alpn
         self.suite = describe(established.aead)

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import socket
 import ssl
+import time
 from collections.abc import Callable
 from enum import IntEnum
 
@@ -52,6 +53,7 @@ class Opening:
         self._admit = admit
         self._options: AssociationOptions | None = None
         self._handshake: Handshake | None = None
+        self._began = 0.0
 
     @property
     def stage(self) -> Stage:
@@ -76,7 +78,8 @@ class Opening:
         self._write()
         if established is not None and self._options is not None:
             _watch_for_dead_peer(self._transport)
-            association = Association(self._transport, self._tls, established, self._options)
+            round_trip = time.perf_counter() - self._began
+            association = Association(self._transport, self._tls, established, self._options, round_trip)
             association.data_received(b"")  # frames may have come along with the handshake's last
             return association
         if self._tls.ended:
@@ -84,6 +87,7 @@ class Opening:
         return None
 
     def _begin(self) -> Handshake:
+        self._began = time.perf_counter()
         for generation in GENERATIONS:
             if generation.alpn == self._tls.alpn:
                 return Handshake(self._role, generation, self._identity, self._trusts)
