@@ -12,16 +12,34 @@ from npamp_guard.policy.allowances import (
     Window,
     amount_usd,
 )
+from npamp_guard.policy.masking import mask_secrets
+from npamp_guard.policy.policy import Policy
+from npamp_guard.policy.problems import Concern, Notice, PolicyError
+from npamp_guard.policy.sections.boundaries import Redaction
+from npamp_guard.policy.source import Found, PolicyFile, find_policy, load_policy, shipped_policy
+from npamp_guard.policy.urls import UrlPatterns
 
 __all__ = [
     "ActionKind",
     "BehavioralLimits",
+    "Concern",
+    "Found",
     "IncidentAction",
     "IncidentPlan",
+    "Notice",
     "OnExceeded",
+    "Policy",
+    "PolicyError",
+    "PolicyFile",
     "RateLimit",
+    "Redaction",
     "SpendingLimit",
     "ToolBudget",
+    "UrlPatterns",
     "Window",
     "amount_usd",
+    "find_policy",
+    "load_policy",
+    "mask_secrets",
+    "shipped_policy",
 ]

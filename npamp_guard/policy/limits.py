@@ -1,0 +1,23 @@
+"""Every bound on what the policy package reads. docs/policy.md lists them."""
+
+MAX_POLICY_BYTES = 1 << 20
+MAX_POLICY_DEPTH = 16  # of lists and mappings inside a section
+MAX_POLICY_VALUES = 200_000  # in X-Effects, once YAML aliases are followed
+MAX_PATTERN_CHARS = 1024
+MAX_CONDITION_CHARS = 2048
+MATCHER_BYTES = 64 << 20  # RE2's ceiling for one list of patterns; it takes only what it needs
+
+MAX_NAME_CHARS = 1024  # of a tool, a method or an agent
+MAX_URL_CHARS = 32_768
+MAX_ARGUMENT_DEPTH = 160  # JSON inside a string counts too
+MAX_ACCESSES = 20_000  # paths and URLs in one call
+MAX_WILDCARD_PATHS = 256  # in one call: each is compared with every deny rule
+
+MAX_COMMAND_CHARS = 256 << 10
+MAX_SHELL_DEPTH = 120
+MAX_SHELL_STEPS = 50_000  # syntax nodes and words, loops unrolled
+MAX_SHELL_TEXT = 4 << 20  # characters that a command's expansions may produce in all
+MAX_BRACE_RANGE = 64  # a longer `{1..N}` is judged by its ends
+
+MAX_DETECTOR_CANDIDATES = 50_000  # stretches of one call that look like sensitive data
+REMEMBERED_ANSWERS = 1024  # in each cache

@@ -1,0 +1,119 @@
+"""One spelling for a path, in rules and calls alike. Strings only: the files may be on another machine."""
+
+import posixpath
+import re
+import unicodedata
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from npamp_guard.policy.globs import glob_regex, has_wildcard, literal
+
+_VARIABLE = re.compile(r"(?:\$(HOME|PWD)|\$\{(HOME|PWD)\}|%USERPROFILE%)(?=[/\\]|\Z)")
+_DRIVE = re.compile(r"[A-Za-z]:[/\\]")
+_PLAINLY_A_PATH = re.compile(r"/|~[\w+-]*(/|\Z)|\.\.?/|\.\.\Z|\$\{?(HOME|PWD)\b|[A-Za-z]:[/\\]")
+
+
+def is_plainly_a_path(text: str) -> bool:
+    """As against a bare word such as `status` or `origin/main`, which may name anything."""
+    return bool(_PLAINLY_A_PATH.match(text)) or "/../" in text
+
+
+@dataclass(frozen=True, slots=True)
+class Anchors:
+    """The agent's home and working directory, both absolute."""
+
+    home: str
+    cwd: str
+
+    def resolve(self, path: str, directory: str | None = None) -> str:
+        if not path.startswith("/"):
+            base, rest = self._split(path, directory or self.cwd)
+            path = f"{base}/{rest}"
+        if "/proc/" in path:
+            path = self._through_proc(path, directory or self.cwd)
+        return _tidy(path)
+
+    def pattern(self, pattern: str) -> "PathPattern":
+        if pattern.startswith("**"):
+            return PathPattern("", posixpath.normpath(unicodedata.normalize("NFC", pattern)))
+        base, rest = ("", pattern) if pattern.startswith("/") else self._split(pattern, self.cwd)
+        # The anchors are literal even if they hold `*`, so only `rest` is searched for a wildcard.
+        wild = re.search(r"[^/]*[*?].*", rest, re.DOTALL) if has_wildcard(rest) else None
+        stem = _tidy(f"{base}/{rest[: wild.start()] if wild else rest}")
+        return PathPattern(stem.rstrip("/"), _tidy(wild[0])) if wild else PathPattern(stem, "")
+
+    def _split(self, path: str, directory: str) -> tuple[str, str]:
+        if path.startswith("~"):
+            user, _, rest = path[1:].partition("/")
+            if user in ("", posixpath.basename(self.home)):
+                return self.home, rest
+            if user == "+":
+                return directory, rest
+            if re.fullmatch(r"[a-z_][\w-]*", user):
+                homes = posixpath.dirname(self.home).rstrip("/") or "/home"
+                return "/root" if user == "root" else f"{homes}/{user}", rest
+        elif variable := _VARIABLE.match(path):
+            return directory if "PWD" in variable[0] else self.home, path[variable.end() :]
+        elif _DRIVE.match(path):
+            return "", path[0].upper() + path[1:].replace("\\", "/")
+        return directory, path
+
+    def _through_proc(self, path: str, directory: str) -> str:
+        """The two symbolic links that every Linux process has."""
+        segments: list[str] = []
+        for segment in path.split("/"):
+            if segment == "..":
+                del segments[-1:]
+            elif len(segments) == 2 and segments[0] == "proc" and segment in ("root", "cwd"):
+                segments = [] if segment == "root" else directory.strip("/").split("/")
+            elif segment not in ("", "."):
+                segments.append(segment)
+        return "/".join(segments)
+
+
+def _tidy(path: str) -> str:
+    if not path.isascii():
+        path = unicodedata.normalize("NFC", path)
+    return posixpath.normpath("/" + path.lstrip("/"))
+
+
+@dataclass(frozen=True, slots=True)
+class PathPattern:
+    stem: str  # the directories before the first wildcard, or the whole of an exact path
+    wild: str
+
+    def __str__(self) -> str:
+        return self.stem + self.wild
+
+    @property
+    def regex(self) -> str:
+        return literal(self.stem) + glob_regex(self.wild)
+
+    def may_match(self, glob: str, *, or_below: bool) -> bool:
+        """Whether a shell could expand `glob` to something that this pattern singles out.
+
+        `sec*/key` may be in `secrets/**`. `src/*` may hold a `**/*.pem` as well, but so may any directory.
+        """
+        wanted = str(self).strip("/").split("/")
+        fixed = self.stem.count("/")
+        reached = {0}
+        for segment in glob.strip("/").split("/"):
+            reached |= {at + 1 for at in reached if wanted[at : at + 1] == ["**"]}
+            following = set()
+            for at in reached - {len(wanted)}:
+                if wanted[at] == "**":
+                    following.add(at)
+                elif _segments_meet(segment, wanted[at], named=at < fixed):
+                    following.add(at + 1)
+            if segment == "**":
+                following |= {later for at in reached for later in range(at, fixed + 1)}
+            reached = following
+        return any(wanted[at:] in ([], ["**"]) or (or_below and at <= fixed) for at in reached)
+
+
+def _segments_meet(glob: str, wanted: str, *, named: bool) -> bool:
+    if fnmatchcase(glob, wanted.replace("[", "[[]")):
+        return True
+    if wanted.startswith(".") and not glob.startswith("."):
+        return False
+    return (named or bool(glob.strip("*"))) and fnmatchcase(wanted, glob.replace("[^", "[!"))

@@ -1,0 +1,84 @@
+"""The Capabilities section."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+
+from npamp_guard.calls import Decision
+from npamp_guard.policy.document.outline import Section
+from npamp_guard.policy.globs import PatternSet, glob_regex, has_wildcard, pattern_in, samples
+from npamp_guard.policy.limits import REMEMBERED_ANSWERS
+from npamp_guard.policy.masking import shown
+from npamp_guard.policy.problems import Concern, Notice, Place, nearest, quoted
+from npamp_guard.policy.sections.rulings import Default, Ruling, by_deny_rule
+from npamp_guard.policy.tools import CAPABILITIES
+
+_LISTS = {"deny": Decision.DENY, "requireApproval": Decision.REQUIRE_APPROVAL, "allow": Decision.ALLOW}
+
+
+@dataclass(frozen=True, slots=True)
+class _Entry:
+    decision: Decision
+    written: str
+    place: Place
+
+
+@dataclass(frozen=True, slots=True)
+class Standing:
+    objection: Ruling | None = None
+    named: bool = False  # by an entry other than a bare `*`, which vouches for no tool in particular
+
+
+class Capabilities:
+    def __init__(self, section: Section) -> None:
+        self._entries = [
+            _Entry(decision, pattern_in(item, item.name()), item.place)
+            for key, decision in _LISTS.items()
+            for item in section.items(key)
+        ]
+        self._implicit_allow = "default" not in section.fields and not section.items("allow")
+        self._default = Default.of(section, Decision.ALLOW if self._implicit_allow else Decision.DENY)
+        self._matcher = PatternSet((glob_regex(entry.written.casefold()), entry) for entry in self._entries)
+        self.standing = lru_cache(REMEMBERED_ANSWERS)(self._standing)
+
+    def _standing(self, written: str, name: str, capability: str) -> Standing:
+        matches = self._matcher.matching(name) + (
+            self._matcher.matching(capability) if capability != name else []
+        )
+        entry = max(matches, key=lambda each: each.decision, default=None)
+        named = any(each.written.strip("*") for each in matches)
+        if (entry or self._default).decision is Decision.ALLOW:
+            return Standing(named=named)
+        what = f"The tool {shown(written)}" + (f" ({capability})" if capability != name else "")
+        if entry is None:
+            return Standing(self._default.ruling("capabilities", what, shown(f"- {written}")))
+        if entry.decision is Decision.DENY:
+            return Standing(by_deny_rule("capabilities", what, quoted(entry.written), entry.place))
+        reason = f"{what} needs a person's approval."
+        remedy = f"Move {quoted(entry.written)} at {entry.place} to `allow` to stop asking."
+        return Standing(Ruling(entry.decision, "capabilities.require_approval", reason, remedy), named)
+
+    def notices(self) -> Iterator[Notice]:
+        if self._implicit_allow:
+            message = (
+                "with neither `allow` nor `default`, other tools are allowed; say `default: allow` or `deny`"
+            )
+            yield Notice(self._default.place, Concern.WARNING, message)
+        for entry in self._entries:
+            name = entry.written.casefold()
+            first, second = (self._matcher.matching(sample) for sample in samples(name))
+            cover = next((each for each in first if each in second), entry)
+            if cover.decision > entry.decision or (cover is not entry and cover.written.strip("*")):
+                how = (
+                    f"overruled by the {cover.decision} entry"
+                    if cover.decision > entry.decision
+                    else "covered by"
+                )
+                message = (
+                    f"{quoted(entry.written)} is {how} {quoted(cover.written)} on line {cover.place.line}"
+                )
+                yield Notice(entry.place, Concern.DEAD_RULE, message)
+            meant = None if has_wildcard(name) else nearest(name, CAPABILITIES, likeness=0.88)
+            if meant and meant.replace("_", "") != name and meant != name:
+                message = f"{quoted(entry.written)} matches only a tool of that name; did you mean `{meant}`?"
+                yield Notice(entry.place, Concern.WARNING, message)

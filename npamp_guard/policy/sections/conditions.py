@@ -1,0 +1,81 @@
+"""`when`: a CEL expression over a call."""
+
+import re
+from typing import Any
+
+from npamp_guard.policy.document.values import Value
+from npamp_guard.policy.limits import MAX_CONDITION_CHARS
+from npamp_guard.policy.problems import quoted, suggestion
+from npamp_guard.text import printable
+
+VARIABLES = ("args", "tool", "method", "protocol", "server", "agent", "model", "effect")
+_TYPE_NAMES = ("int", "uint", "double", "bool", "string", "bytes", "list", "map", "type", "null_type")
+_BOUND_BY_MACRO = re.compile(r"\.\s*(?:all|exists|exists_one|existsOne|map|filter)\s*\(\s*(\w+)\s*,")
+_FUNCTIONS = (
+    *(
+        "size",
+        "contains",
+        "startsWith",
+        "endsWith",
+        "matches",
+        "dyn",
+        "timestamp",
+        "duration",
+        *_TYPE_NAMES[:6],
+    ),
+    *("type", "getFullYear", "getMonth", "getDayOfYear", "getDayOfMonth", "getDate", "getDayOfWeek"),
+    *("getHours", "getMinutes", "getSeconds", "getMilliseconds"),
+)
+
+
+class Undecidable(Exception):
+    """The message names the kind of failure, and nothing from the call."""
+
+
+class Condition:
+    def __init__(self, value: Value) -> None:
+        import cel  # slow to import, and most policies have no condition
+
+        source = value.text()
+        if len(source) > MAX_CONDITION_CHARS:
+            raise value.error(f"a condition may have at most {MAX_CONDITION_CHARS} characters")
+        try:
+            self._program = cel.compile(source)
+        except ValueError as error:
+            detail = str(error).partition("Syntax error: ")[2].partition(" expecting")[0].partition("\n")[0]
+            raise value.error(f"{quoted(source)} is not a CEL expression: {printable(detail)}") from None
+        known = {*VARIABLES, *_TYPE_NAMES, *_BOUND_BY_MACRO.findall(source)}
+        for name in self._program.variables():
+            if name not in known:
+                raise value.error(f"the condition has no {quoted(name)}; {suggestion(name, VARIABLES)}")
+        for name in self._program.functions():
+            if name[0].isalpha() and name not in _FUNCTIONS:
+                raise value.error(f"CEL has no function {quoted(name)}; {suggestion(name, _FUNCTIONS)}")
+        self._variables = [name for name in self._program.variables() if name in VARIABLES]
+        self._spellings = set(re.findall(r"""[.'"](\w+)""", source))
+        self._arguments = {name.casefold() for name in self._spellings}
+
+    def holds(self, facts: dict[str, Any]) -> bool:
+        if "args" in self._variables:
+            self._refuse_twins(facts["args"])
+        try:
+            result = self._program.execute({name: facts[name] for name in self._variables})
+        except KeyError:
+            raise Undecidable("an argument that it needs is missing") from None
+        except Exception:
+            raise Undecidable("an argument is not of the type that it needs") from None
+        if not isinstance(result, bool):
+            raise Undecidable("it gave neither true nor false")
+        return result
+
+    def _refuse_twins(self, value: Any) -> None:
+        """Go and .NET servers would take `Amount` for the `amount` that the condition looked at."""
+        if isinstance(value, dict):
+            for key, member in value.items():
+                if key.casefold() in self._arguments:
+                    if key not in self._spellings:
+                        raise Undecidable("an argument differs only in letter case from one that it names")
+                    self._refuse_twins(member)
+        elif isinstance(value, list):
+            for item in value:
+                self._refuse_twins(item)

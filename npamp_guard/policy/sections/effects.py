@@ -1,0 +1,216 @@
+"""X-Effects: what effect a call has, and what becomes of calls with that effect."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from npamp_guard.calls import Basis, Call, Decision, Effect, Severity
+from npamp_guard.policy.document.outline import Section
+from npamp_guard.policy.document.values import Value, keys
+from npamp_guard.policy.masking import shown
+from npamp_guard.policy.problems import Concern, Notice, Place, quoted
+from npamp_guard.policy.sections.conditions import Condition, Undecidable
+from npamp_guard.policy.sections.matching import EFFECTS, Facts, Match, MatchIndex, read_match
+from npamp_guard.policy.sections.rulings import DECISIONS, Ruling
+
+_WHY_DESTRUCTIVE = {
+    Basis.UNANNOTATED: ", because its server gives no hints for it",
+    Basis.UNLISTED: ", because it is in no tool list and has no label",
+    Basis.CHANGED: ", because it has changed since it was first seen",
+    Basis.UNKNOWN: ", because no such method is known",
+}
+_OUTCOMES = {
+    Decision.ALLOW: "allows",
+    Decision.REQUIRE_APPROVAL: "needs approval for",
+    Decision.DENY: "denies",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class _Label:
+    match: Match
+    effect: Effect
+    place: Place
+
+
+@dataclass(frozen=True, slots=True)
+class _Rule:
+    match: Match
+    condition: Condition | None
+    ruling: Ruling
+    place: Place
+
+
+class Effects:
+    def __init__(self, section: Section) -> None:
+        fields = section.fields
+        self._where = f"at {section.place}" if fields else f"of {section.place.file}"
+        self._stated = {effect: fields[name] for name, effect in EFFECTS.items() if name in fields}
+        self._decisions = {effect: value.choice(DECISIONS) for effect, value in self._stated.items()}
+        self._allowed = {
+            e: Ruling(Decision.ALLOW, f"effects.{e}", f"The policy allows this {e} call.") for e in Effect
+        }
+        unlabeled = fields.get("unlabeled")
+        self._denies_unlabeled = unlabeled.choice({"deny": True, "destructive": False}) if unlabeled else True
+        self._labels = [_read_label(item) for item in section.items("labels")]
+        rules = [_read_rule(item, number) for number, item in enumerate(section.items("rules"), start=1)]
+        require_unique(
+            [(rule.ruling.rule, item) for rule, item in zip(rules, section.items("rules"), strict=True)]
+        )
+        self._rules = sorted(rules, key=lambda rule: -rule.ruling.decision)
+        self._label_index = MatchIndex((label.match, label.effect) for label in self._labels)
+        self._rule_index = MatchIndex((rule.match, rule) for rule in self._rules)
+        self._distrusted = MatchIndex((match, True) for match in _read_distrust(fields.get("distrust_hints")))
+
+    def label(self, call: Call, facts: Facts) -> tuple[Effect, str]:
+        """The effect that the operator's word gives a call, and why it is destructive if nobody said so."""
+        effect = facts.effect
+        why = _WHY_DESTRUCTIVE.get(call.basis, "") if effect is call.effect else ""
+        if call.basis is Basis.HINTS and self._distrusted.matching(facts):
+            effect, why = Effect.DESTRUCTIVE, ", because its server's hints are not trusted"
+        # A label vouches for the tool as it was, not for what it has become.
+        if call.basis is not Basis.CHANGED and (labelled := self._label_index.matching(facts)):
+            effect, why = max(labelled), ""
+        if call.basis is Basis.INVOCATION:
+            effect = max(effect, Effect.NON_IDEMPOTENT_WRITE)
+        return effect, why
+
+    def judge_missing_label(self) -> Ruling | None:
+        if not self._denies_unlabeled:
+            return None
+        reason = "The request can change state, and came over the bridge with no SafetyLabel."
+        remedy = (
+            f"Have the peer label it, or set `unlabeled: destructive` in the X-Effects section {self._where}."
+        )
+        return Ruling(Decision.DENY, "effects.unlabeled", reason, remedy)
+
+    def judge(self, call: Call, facts: Facts, why: str, *, named: bool) -> Ruling:
+        """`named`: Capabilities names the tool, which is consent to its being destructive."""
+        winner = None
+        for rule in self._rule_index.matching(facts):  # the strictest first
+            try:
+                if rule.condition is None or rule.condition.holds(_variables(call, facts.effect)):
+                    winner = winner or rule.ruling
+            except Undecidable as problem:  # wherever the rule stands, so that order never matters
+                return _undecidable(rule, problem)
+            if winner and winner.decision is Decision.DENY:
+                break
+        if winner:
+            return winner
+        decision = self._default(facts.effect, named)
+        return (
+            self._allowed[facts.effect]
+            if decision is Decision.ALLOW
+            else self._refusal(call, facts.effect, why, decision)
+        )
+
+    def always_denies(self, facts: Facts, *, named: bool) -> bool:
+        for rule in self._rule_index.matching(facts):
+            if rule.ruling.decision is not Decision.DENY or rule.condition is None:
+                return rule.ruling.decision is Decision.DENY
+        return self._default(facts.effect, named) is Decision.DENY
+
+    def _default(self, effect: Effect, named: bool) -> Decision:
+        unstated = Decision.ALLOW if named or effect is not Effect.DESTRUCTIVE else Decision.DENY
+        return self._decisions.get(effect, unstated)
+
+    def _refusal(self, call: Call, effect: Effect, why: str, decision: Decision) -> Ruling:
+        subject = (
+            f"The tool {shown(call.tool)}"
+            if call.tool
+            else f"The {call.protocol} request {shown(call.method)}"
+        )
+        match = (
+            f"{{tool: {call.tool}}}" if call.tool else f"{{protocol: {call.protocol}, method: {call.method}}}"
+        )
+        reason = f"{subject} is {effect}{why}, and the policy {_OUTCOMES[decision]} such calls."
+        if call.basis is Basis.CHANGED:
+            remedy = "See the change, and accept it, with `npamp-guard tools`."
+        elif why:
+            label = shown(f"labels: [{{match: {match}, effect: read_only}}]")
+            remedy = f"Give it its true effect, as in {label}, in the X-Effects section {self._where}."
+        else:
+            rule = shown(f"rules: [{{match: {match}, decision: allow}}]")
+            remedy = f"Add {rule} to the X-Effects section {self._where}"
+            if effect in self._stated:
+                remedy += f", or change `{effect}` on line {self._stated[effect].place.line}."
+            else:
+                remedy += ", or name the tool under `allow` in Capabilities." if call.tool else "."
+        return Ruling(decision, f"effects.{effect}", reason, remedy)
+
+    def notices(self) -> Iterator[Notice]:
+        rules = [(r.match, r.ruling.decision, r.place, r.condition is None) for r in self._rules]
+        labels = [(label.match, label.effect, label.place, True) for label in self._labels]
+        yield from _overruled("rule", rules)
+        yield from _overruled("label", labels)
+
+
+def _overruled(kind: str, entries: Sequence[tuple[Match, int, Place, bool]]) -> Iterator[Notice]:
+    """Each entry is a match, how strict it is, its place, and whether it is unconditional."""
+    by_tool: dict[str | None, list[tuple[Match, int, Place]]] = {}
+    for match, strictness, place, unconditional in entries:
+        for regex in match.regexes.get("tool", (None,)) if unconditional else ():
+            by_tool.setdefault(regex, []).append((match, strictness, place))
+    for match, strictness, place, _ in entries:
+        tool = match.regexes.get("tool", (None,))[0]
+        for other, its_strictness, its_place in by_tool.get(None, []) + by_tool.get(tool or "", []):
+            if its_strictness > strictness and other.includes(match):
+                message = (
+                    f"the stricter {kind} on line {its_place.line} matches every call that this one does"
+                )
+                yield Notice(place, Concern.DEAD_RULE, message)
+                break
+
+
+def _variables(call: Call, effect: Effect) -> dict[str, object]:
+    return {
+        "args": {} if call.arguments is None else call.arguments,
+        "tool": call.tool or "",
+        "method": call.method,
+        "protocol": str(call.protocol),
+        "server": call.server,
+        "agent": call.agent,
+        "model": call.model or "",
+        "effect": str(effect),
+    }
+
+
+def _undecidable(rule: _Rule, problem: Undecidable) -> Ruling:
+    reason = f"The rule's condition could not be evaluated: {problem}."
+    remedy = f"Mend the arguments, or guard the condition at {rule.place} with `has(…)` or `type(…)`."
+    return Ruling(Decision.DENY, rule.ruling.rule, reason, remedy)
+
+
+def require_unique(ids: list[tuple[str, Value]]) -> None:
+    lines: dict[str, int] = {}
+    for name, item in ids:
+        if name in lines:
+            raise item.error(f"the id {quoted(name)} is already used on line {lines[name]}")
+        lines[name] = item.place.line
+
+
+def _read_label(item: Value) -> _Label:
+    fields = item.fields(keys("match", "effect"), required=("match", "effect"))
+    effect = fields["effect"].choice(EFFECTS)
+    return _Label(read_match(fields["match"], denies=effect is Effect.DESTRUCTIVE), effect, item.place)
+
+
+def _read_rule(item: Value, number: int) -> _Rule:
+    fields = item.fields(keys("id", "match", "when", "decision"), required=("decision",))
+    if "match" not in fields and "when" not in fields:
+        raise item.error("this rule needs `match` or `when`; `match: {}` matches every call")
+    decision = fields["decision"].choice(DECISIONS)
+    name = fields["id"].text() if "id" in fields else f"effects.rules.{number}"
+    reason = f"The rule {quoted(name)} {_OUTCOMES[decision]} this call."
+    remedy = "" if decision is Decision.ALLOW else f"Change that rule at {item.place}."
+    severity = Severity.HIGH if decision is Decision.DENY else Severity.MEDIUM
+    match = read_match(fields.get("match"), denies=decision is not Decision.ALLOW)
+    condition = Condition(fields["when"]) if "when" in fields else None
+    return _Rule(match, condition, Ruling(decision, name, reason, remedy, severity), item.place)
+
+
+def _read_distrust(value: Value | None) -> list[Match]:
+    if value is None or value.content in (None, []):
+        return []
+    if isinstance(value.content, str):
+        return [read_match(None)] if value.flag() else []
+    return [read_match(Value(value.place, value.key, {"server": value}), denies=True)]

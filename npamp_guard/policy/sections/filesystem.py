@@ -1,0 +1,133 @@
+"""The Filesystem section."""
+
+import re
+from bisect import bisect_left
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from npamp_guard.calls import Decision, Severity
+from npamp_guard.policy.document.outline import Section
+from npamp_guard.policy.document.values import Value, keys
+from npamp_guard.policy.footprint import FileAccess, Operation, Unreadable
+from npamp_guard.policy.globs import PatternSet, pattern_in, samples
+from npamp_guard.policy.limits import MAX_WILDCARD_PATHS
+from npamp_guard.policy.masking import shown
+from npamp_guard.policy.paths import Anchors, PathPattern
+from npamp_guard.policy.problems import Concern, Notice, Place, quoted
+from npamp_guard.policy.sections.rulings import Default, Ruling, by_deny_rule
+
+_OPERATIONS = {str(operation): operation for operation in Operation}
+_DOING = dict(zip(Operation, ("Reading", "Writing", "Executing", "Deleting", "Listing"), strict=True))
+
+
+@dataclass(frozen=True, slots=True)
+class _Rule:
+    denies: bool
+    operation: Operation
+    written: str
+    pattern: PathPattern
+    place: Place
+
+    def __str__(self) -> str:
+        return quoted(f"{self.operation}: {self.written}")
+
+
+class Filesystem:
+    def __init__(self, section: Section, anchors: Anchors) -> None:
+        self._place = section.place
+        self._default = Default.of(section, Decision.DENY)
+        self._rules = [
+            _Rule(key == "deny", operation, written, anchors.pattern(written), item.place)
+            for key in ("deny", "allow")
+            for item in section.items(key)
+            for operation, written in _read_rule(item)
+        ]
+        self._matchers = {
+            operation: PatternSet(
+                (rule.pattern.regex, rule) for rule in self._rules if rule.operation is operation
+            )
+            for operation in Operation
+        }
+        by_stem = sorted((rule for rule in self._rules if rule.denies), key=lambda rule: rule.pattern.stem)
+        self._denials = {each: [rule for rule in by_stem if rule.operation is each] for each in Operation}
+
+    def judge(self, accesses: list[FileAccess]) -> Ruling | None:
+        unmatched = None
+        wildcards = 0
+        for access in accesses:
+            if "\0" in access.path:
+                return Ruling(
+                    Decision.DENY, "filesystem.nul", "A path holds a NUL character.", "", Severity.HIGH
+                )
+            matches = self._matchers[access.operation].matching(access.path)
+            if matches and matches[0].denies:
+                return by_deny_rule("filesystem", _described(access), str(matches[0]), matches[0].place)
+            if access.wildcard or access.recursive:
+                wildcards += access.wildcard
+                if wildcards > MAX_WILDCARD_PATHS:
+                    raise Unreadable(f"it names more than {MAX_WILDCARD_PATHS} paths with wildcards")
+                if rule := self._denial_within(access):
+                    return by_deny_rule(
+                        "filesystem", f"{_described(access)} takes in what", str(rule), rule.place
+                    )
+            if not matches and access.certain:
+                unmatched = unmatched or access
+        if unmatched is None or self._default.decision is Decision.ALLOW:
+            return None
+        addition = shown(f"- {unmatched.operation}: {unmatched.path}")
+        return self._default.ruling("filesystem", _described(unmatched), addition)
+
+    def allows_by_name(self, access: FileAccess) -> bool:
+        return any(not rule.pattern.wild for rule in self._matchers[access.operation].matching(access.path))
+
+    def _denial_within(self, access: FileAccess) -> _Rule | None:
+        """A rule that protects something which a wildcard, or a whole directory, takes in."""
+        rules = self._denials[access.operation]
+        if access.wildcard:
+            return next(
+                (r for r in rules if r.pattern.may_match(access.path, or_below=access.recursive)), None
+            )
+        directory = access.path.rstrip("/")
+        for stem in (directory, directory + "/"):
+            at = bisect_left(rules, stem, key=lambda rule: rule.pattern.stem)
+            if at < len(rules) and (rules[at].pattern.stem + "/").startswith(directory + "/"):
+                return rules[at]
+        return None
+
+    def notices(self) -> Iterator[Notice]:
+        caveat = (
+            "paths are judged as the text in a call: links, and what a program opens by itself, are not seen"
+        )
+        yield Notice(self._place, Concern.NOTE, caveat)
+        for rule in self._rules:
+            matcher = self._matchers[rule.operation]
+            first, second = (matcher.matching(sample) for sample in samples(str(rule.pattern)))
+            if (cover := next((each for each in first if each in second), rule)) is not rule:
+                how = "cancelled by the deny rule" if cover.denies > rule.denies else "already covered by"
+                yield Notice(
+                    rule.place, Concern.DEAD_RULE, f"{rule} is {how} {cover} on line {cover.place.line}"
+                )
+            if rule.written.endswith("/") and rule.written != "/":
+                message = f"{rule} covers the directory but nothing in it; end it with `/**`"
+                yield Notice(rule.place, Concern.WARNING, message)
+            if re.search(r"\$[{A-Z]", str(rule.pattern)):
+                message = f"{rule} is literal: only a leading `~`, `$HOME` or `$PWD` is expanded"
+                yield Notice(rule.place, Concern.WARNING, message)
+
+
+def _described(access: FileAccess) -> str:
+    return f"{_DOING[access.operation]} {shown(access.path)}"
+
+
+def _read_rule(item: Value) -> Iterator[tuple[Operation, str]]:
+    if not isinstance(item.content, dict):
+        pair = re.fullmatch(r"""(\w+):\s*(["']?)(.+)\2""", item.text())  # `[read: /a]`, `- read:/a`
+        if not pair:
+            raise item.error(f"this rule has no operation; write it as {quoted('- read: ' + item.text())}")
+        yield Value(item.place, "the operation", pair[1]).choice(_OPERATIONS), pattern_in(item, pair[3])
+    elif not item.content or "op" in item.content or "path" in item.content:
+        fields = item.fields(keys("op", "path"), required=("op", "path"))
+        yield fields["op"].choice(_OPERATIONS), pattern_in(fields["path"])
+    else:
+        for name, value in item.content.items():
+            yield Value(value.place, "the operation", name).choice(_OPERATIONS), pattern_in(value)

@@ -1,0 +1,133 @@
+"""`match`, as labels, rules, rates and waivers have it."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
+
+from npamp_guard.calls import A2A_1_0_NAMES, Call, Effect, Protocol
+from npamp_guard.policy.document.values import Value, keys
+from npamp_guard.policy.globs import PatternSet, glob_regex, has_wildcard, pattern_in
+from npamp_guard.policy.limits import REMEMBERED_ANSWERS
+from npamp_guard.policy.sections.network import patterns_in
+from npamp_guard.policy.tools import Tool
+from npamp_guard.policy.urls import BadUrl, parse_url
+
+EFFECTS = {str(effect): effect for effect in Effect}
+_CLOSED_FIELDS = {
+    "protocol": {str(name): str(name) for name in Protocol},
+    "effect": {name: name for name in EFFECTS},
+}
+_FIELDS = ("protocol", "method", "tool", "server", "agent", "effect")
+_A2A_OTHER_NAME = A2A_1_0_NAMES | {new: old for old, new in A2A_1_0_NAMES.items()}
+_CAPABILITY, _LOCAL = "\x03", "\x04"  # marks that no wildcard matches
+_IN_NAME = r"[^\x03\x04]"
+
+
+class Facts(NamedTuple):
+    """All of a call that `match` can see."""
+
+    protocol: Protocol
+    method: str
+    tool: str | None
+    capability: str | None
+    server: str
+    agent: str
+    effect: Effect
+
+    @classmethod
+    def of(cls, call: Call, tool: Tool | None, effect: Effect) -> "Facts":
+        name, capability = (tool.name, tool.capability) if tool else (None, None)
+        return cls(call.protocol, call.method, name, capability, call.server, call.agent, effect)
+
+
+@dataclass(frozen=True, slots=True)
+class Match:
+    regexes: dict[str, tuple[str, ...]]  # by field; a field that is absent matches anything
+    denies: bool
+
+    def includes(self, other: "Match") -> bool:
+        return all(set(other.regexes.get(field) or [""]) <= set(mine) for field, mine in self.regexes.items())
+
+
+def read_match(value: Value | None, *, denies: bool = False) -> Match:
+    """In a match that `denies`, a server pattern is widened as in a Network deny rule."""
+    fields = value.fields(keys(*_FIELDS)) if value else {}
+    if value and value.content is None:
+        raise value.error("`match` is empty; give it a field such as `tool`, or `{}` to match every call")
+    regexes = {
+        field: tuple(regex for item in given.one_or_more() for regex in _regexes(field, item, denies))
+        for field, given in fields.items()
+    }
+    return Match(regexes, denies)
+
+
+def _regexes(field: str, item: Value, denies: bool) -> Iterator[str]:
+    if field in _CLOSED_FIELDS:
+        yield item.choice(_CLOSED_FIELDS[field])
+        return
+    pattern = pattern_in(item, item.text() if field in ("server", "agent") else item.name())
+    if field != "server":
+        name = _name_regex(pattern.casefold())
+        yield f"\\x03?{name}" if field == "tool" and not has_wildcard(pattern) else name
+        return
+    if pattern.startswith("stdio:") or pattern in ("*", "**"):
+        yield r"\x04" + _name_regex(pattern)
+    if not pattern.startswith("stdio:"):
+        for each in patterns_in(item, "**" if pattern == "*" else pattern, widened=denies):
+            yield each.regex(widened=denies)
+
+
+def _name_regex(pattern: str) -> str:
+    return glob_regex(pattern, star=_IN_NAME, anything=_IN_NAME)
+
+
+def _unmarked(name: str) -> str:
+    return name.casefold().replace(_CAPABILITY, "?").replace(_LOCAL, "?")
+
+
+def _subjects(field: str, facts: Facts) -> list[str]:
+    match field:
+        case "tool":
+            return [] if facts.tool is None else [_unmarked(facts.tool), f"{_CAPABILITY}{facts.capability}"]
+        case "method":
+            other = _A2A_OTHER_NAME.get(facts.method) if facts.protocol is Protocol.A2A else None
+            return [_unmarked(name) for name in (facts.method, other) if name is not None]
+        case "server" if facts.server.startswith("stdio:"):
+            return [_LOCAL + facts.server]
+        case "server":
+            return parse_url(facts.server).subjects() if facts.server else []
+    return [_unmarked(str(getattr(facts, field)))]
+
+
+class MatchIndex[T]:
+    """Finds the entries that match a call, with one pass for each field however many entries there are."""
+
+    def __init__(self, entries: Iterable[tuple[Match, T]]) -> None:
+        self._entries: Sequence[tuple[Match, T]] = list(entries)
+        matches = list(enumerate(match for match, _ in self._entries))
+        self._fields = {
+            field: PatternSet((regex, at) for at, match in matches for regex in match.regexes.get(field, ()))
+            for field in _FIELDS
+            if any(field in match.regexes for _, match in matches)
+        }
+        self._unconditional = {at for at, match in matches if not match.regexes}
+        self._denying = {at for at, match in matches if match.denies and "server" in match.regexes}
+        self.matching = lru_cache(REMEMBERED_ANSWERS)(self._matching)
+
+    def _matching(self, facts: Facts) -> tuple[T, ...]:
+        hits = {field: self._hits(field, facts) for field in self._fields}
+        candidates = sorted(self._unconditional.union(*hits.values()))
+        entries = ((at, *self._entries[at]) for at in candidates)
+        return tuple(
+            entry for at, match, entry in entries if all(at in hits[field] for field in match.regexes)
+        )
+
+    def _hits(self, field: str, facts: Facts) -> set[int]:
+        try:
+            found = [set(self._fields[field].matching(subject)) for subject in _subjects(field, facts)]
+        except BadUrl:
+            return self._denying
+        either = set[int]().union(*found)
+        # A server's URL may have several readings: any is enough to deny, and all are needed otherwise.
+        return either.intersection(*found) | (either & self._denying) if field == "server" else either

@@ -1,0 +1,128 @@
+"""The Network section."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from http import HTTPMethod
+
+from npamp_guard.calls import Decision, Severity
+from npamp_guard.policy.document.outline import Section
+from npamp_guard.policy.document.values import Value, keys
+from npamp_guard.policy.globs import BadPattern, PatternSet
+from npamp_guard.policy.limits import MAX_PATTERN_CHARS, REMEMBERED_ANSWERS
+from npamp_guard.policy.masking import shown
+from npamp_guard.policy.problems import Concern, Notice, Place, quoted
+from npamp_guard.policy.sections.rulings import Default, Ruling, by_deny_rule
+from npamp_guard.policy.urls import BadUrl, Url, UrlPattern, parse_pattern, parse_url
+
+_WEBDAV = ("PROPFIND", "PROPPATCH", "MKCOL", "COPY", "MOVE", "LOCK", "UNLOCK", "REPORT", "SEARCH")
+_METHODS = {str(method): str(method) for method in (*HTTPMethod, *_WEBDAV, "QUERY", "PURGE")}
+
+
+@dataclass(frozen=True, slots=True)
+class _Rule:
+    denies: bool
+    written: str
+    pattern: UrlPattern
+    methods: frozenset[str]  # empty: every method
+    place: Place
+
+    def __str__(self) -> str:
+        return quoted(self.written.rpartition("@")[2].partition("?")[0])
+
+    def applies(self, url: Url, method: str) -> bool:
+        # A `file:` URL is Filesystem's to judge, unless a rule here names that scheme.
+        return (not self.methods or method in self.methods) and (
+            url.scheme != "file" or self.pattern.scheme == "file"
+        )
+
+
+class Network:
+    def __init__(self, section: Section) -> None:
+        self._default = Default.of(section, Decision.DENY)
+        self._rules = [
+            rule
+            for key in ("deny", "allow")
+            for item in section.items(key)
+            for rule in _read_rule(item, key == "deny")
+        ]
+        self._matcher = PatternSet((rule.pattern.regex(widened=rule.denies), rule) for rule in self._rules)
+        self._jurisdictions = section.fields.get("model_jurisdictions")
+        if self._jurisdictions:
+            for listed in self._jurisdictions.fields(keys("allow", "deny")).values():
+                listed.items()
+        self._remembered = lru_cache(REMEMBERED_ANSWERS)(self._judge)
+
+    def judge(self, url: str, method: str, certain: bool = True) -> Ruling | None:
+        is_short = len(url) + len(method) <= MAX_PATTERN_CHARS
+        return (self._remembered if is_short else self._judge)(url, method, certain)
+
+    def _judge(self, text: str, method: str, certain: bool) -> Ruling | None:
+        try:
+            url = parse_url(text)
+        except BadUrl as problem:
+            if not certain:
+                return None
+            remedy = "Give a whole URL, such as https://example.com/page."
+            return Ruling(Decision.DENY, "network.unparsable", f"A URL {problem}.", remedy, Severity.HIGH)
+        method = method.upper()
+        unmatched = None
+        for path, subject in zip(url.paths, url.subjects(), strict=True):
+            rule = next((rule for rule in self._matcher.matching(subject) if rule.applies(url, method)), None)
+            if rule is None:
+                unmatched = unmatched or path
+            elif rule.denies:
+                return by_deny_rule("network", shown(f"{method} {url.origin}{path}"), str(rule), rule.place)
+        if not (unmatched and certain) or url.scheme == "file" or self._default.decision is Decision.ALLOW:
+            return None
+        what = shown(f"{method} {url.origin}{unmatched}")
+        return self._default.ruling("network", what, shown(f'- url: "{url.origin}/**"'))
+
+    def notices(self) -> Iterator[Notice]:
+        if self._jurisdictions:
+            message = "`model_jurisdictions`: a URL does not tell where a model runs; list the hosts instead"
+            yield Notice(self._jurisdictions.place, Concern.NOT_ENFORCED, message)
+        for rule in self._rules:
+            cover = self._covering(rule)
+            if cover.place != rule.place:
+                how = "cancelled by the deny rule" if cover.denies > rule.denies else "already covered by"
+                yield Notice(
+                    rule.place, Concern.DEAD_RULE, f"{rule} is {how} {cover} on line {cover.place.line}"
+                )
+            if rule.pattern.scheme == "file" and not rule.denies:
+                yield Notice(rule.place, Concern.DEAD_RULE, f"{rule}: a `file:` URL is allowed by Filesystem")
+            elif rule.pattern.path == "/" and not rule.written.endswith("/") and rule.pattern.query is None:
+                yield Notice(
+                    rule.place, Concern.WARNING, f"{rule} covers only the path `/`; end it with `/**`"
+                )
+
+    def _covering(self, rule: _Rule) -> _Rule:
+        first, *others = (self._matcher.matching(subject) for subject in rule.pattern.sample_subjects())
+        for other in first:
+            has_methods = not other.methods or (rule.methods and rule.methods <= other.methods)
+            if has_methods and other.denies >= rule.denies and all(other in each for each in others):
+                return other
+        return rule
+
+
+def patterns_in(value: Value, text: str, *, widened: bool) -> list[UrlPattern]:
+    try:
+        return parse_pattern(text, widened=widened)
+    except BadPattern as problem:
+        raise value.error(str(problem)) from None
+
+
+def _read_rule(item: Value, denies: bool) -> list[_Rule]:
+    methods: frozenset[str] = frozenset()
+    if isinstance(item.content, dict):
+        fields = item.fields(keys("url", "methods"), required=("url",))
+        written = fields["url"].text()
+        if "methods" in fields:
+            methods = frozenset(method.choice(_METHODS) for method in fields["methods"].items())
+    else:
+        written = re.sub(r"""\Aurl:\s*(["']?)(.+)\1\Z""", r"\2", item.text())  # `[url: …]`, `- url:…`
+    if not item.in_quotes and re.search(r"://\S*[,\s].*://", written):
+        raise item.error("give each URL its own item")
+    patterns = patterns_in(item, written, widened=denies)
+    return [_Rule(denies, written, pattern, methods, item.place) for pattern in patterns]

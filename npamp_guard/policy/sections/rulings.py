@@ -1,0 +1,49 @@
+"""What one section says about a call."""
+
+from dataclasses import dataclass
+
+from npamp_guard.calls import Decision, Severity
+from npamp_guard.policy.document.outline import Section
+from npamp_guard.policy.problems import Place
+
+DECISIONS = {str(decision): decision for decision in Decision}
+
+
+@dataclass(frozen=True, slots=True)
+class Ruling:
+    decision: Decision
+    rule: str
+    reason: str
+    remedy: str = ""
+    severity: Severity = Severity.MEDIUM
+
+
+def stricter(first: Ruling | None, second: Ruling | None) -> Ruling | None:
+    if first is None or (second and (second.decision, second.severity) > (first.decision, first.severity)):
+        return second
+    return first
+
+
+def by_deny_rule(section: str, what: str, rule: str, place: Place) -> Ruling:
+    reason = f"{what} is denied by the rule {rule}."
+    return Ruling(
+        Decision.DENY, f"{section}.deny", reason, f"Remove or narrow that rule at {place}.", Severity.HIGH
+    )
+
+
+@dataclass(frozen=True, slots=True)
+class Default:
+    """What becomes of a call that no rule of a section matches."""
+
+    decision: Decision
+    place: Place
+
+    @classmethod
+    def of(cls, section: Section, otherwise: Decision) -> "Default":
+        given = section.fields.get("default")
+        return cls(given.choice(DECISIONS), given.place) if given else cls(otherwise, section.place)
+
+    def ruling(self, section: str, what: str, addition: str) -> Ruling:
+        reason = f"{what} matches no {section.title()} rule, and the default is {self.decision}."
+        remedy = f"Add {addition} under `allow` in the {section.title()} section at {self.place}."
+        return Ruling(self.decision, f"{section}.default", reason, remedy)

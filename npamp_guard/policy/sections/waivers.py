@@ -1,0 +1,62 @@
+"""X-Effects' `waivers`: where the operator accepts what the guard would otherwise refuse."""
+
+from npamp_guard.calls import Blindness, Call, Decision
+from npamp_guard.policy.detectors import DETECTORS
+from npamp_guard.policy.document.outline import Section
+from npamp_guard.policy.document.values import Value, keys
+from npamp_guard.policy.masking import shown
+from npamp_guard.policy.sections.boundaries import DETECTED_CLASSES
+from npamp_guard.policy.sections.matching import Facts, MatchIndex, read_match
+from npamp_guard.policy.sections.network import patterns_in
+from npamp_guard.policy.sections.rulings import Ruling
+from npamp_guard.policy.urls import BadUrl, UrlPatterns, parse_url
+
+_WAIVABLE = {name: name for name in (*(detector.name for detector in DETECTORS), *DETECTED_CLASSES)}
+_BLINDNESS = {
+    Blindness.WEBSOCKET: ("websockets", "The guard cannot judge the messages of this WebSocket."),
+    Blindness.MODEL_REPLIES: (
+        "model_replies",
+        "The request offers tools to a model API whose replies the guard cannot read.",
+    ),
+}
+
+
+class Waivers:
+    def __init__(self, section: Section) -> None:
+        given = section.fields.get("waivers")
+        fields = given.fields(keys("websockets", "model_replies", "data", "verification")) if given else {}
+        waivers = Section(section.place, fields)
+        self._where = str(given.place) if given else section.place.file
+        self._urls = {kind: _read_urls(waivers.items(key)) for kind, (key, _) in _BLINDNESS.items()}
+        entries = (
+            item.fields(keys("match", "detectors"), ("match", "detectors")) for item in waivers.items("data")
+        )
+        self._data = MatchIndex(
+            (
+                read_match(entry["match"]),
+                [name.choice(_WAIVABLE) for name in entry["detectors"].one_or_more()],
+            )
+            for entry in entries
+        )
+        self.verification = "verification" in fields and fields["verification"].flag()
+
+    def detectors_for(self, facts: Facts) -> frozenset[str]:
+        return frozenset(name for names in self._data.matching(facts) for name in names)
+
+    def judge(self, call: Call) -> Ruling | None:
+        if call.blindness is None or self._urls[call.blindness].covers(call.url):
+            return None
+        key, reason = _BLINDNESS[call.blindness]
+        try:
+            pattern = parse_url(call.url.partition("?")[0]).origin + "/**"
+        except BadUrl:
+            pattern = "URL"
+        waiver = shown(f'waivers: {{{key}: ["{pattern}"]}}')
+        remedy = f"To let it pass unread, add {waiver} to the X-Effects section of {self._where}."
+        return Ruling(Decision.DENY, f"waivers.{key}", reason, remedy)
+
+
+def _read_urls(items: list[Value]) -> UrlPatterns:
+    for item in items:
+        patterns_in(item, item.text(), widened=False)  # so that a bad one is reported with its line
+    return UrlPatterns(item.text() for item in items)

@@ -1,0 +1,247 @@
+"""One command: the shell's own, a program that starts another, or a program from the tables."""
+
+import base64
+import codecs
+import posixpath
+import re
+from collections.abc import Callable
+from itertools import takewhile
+
+from npamp_guard.policy.footprint import Operation, Unreadable
+from npamp_guard.policy.limits import MAX_SHELL_DEPTH
+from npamp_guard.policy.paths import is_plainly_a_path
+from npamp_guard.policy.shell.file_programs import FILE_PROGRAMS, HERE, within
+from npamp_guard.policy.shell.network_programs import NETWORK_PROGRAMS
+from npamp_guard.policy.shell.scene import Scene
+from npamp_guard.policy.shell.words import UNKNOWN, Word, parse_options
+
+type RunScript = Callable[[Scene, str], str]
+
+_SHELLS = {"sh", "bash", "zsh", "dash", "ksh", "ash", "su"}
+_BUILT_INS = {
+    "cd",
+    "pushd",
+    "popd",
+    "pwd",
+    "echo",
+    "printf",
+    "true",
+    "false",
+    ":",
+    "test",
+    "[",
+    "exit",
+    "set",
+}
+_SYSTEM_DIRECTORIES = ("/bin", "/usr/bin", "/usr/local/bin", "/sbin", "/usr/sbin")
+_INTERPRETER = re.compile(r"(python|pypy|node|deno|bun|perl|ruby|php|lua|pwsh|powershell)[\d.]*")
+_OUTPUT_OPTIONS = {
+    "-o",
+    "-out",
+    "--out",
+    "--output",
+    "--outfile",
+    "--out-dir",
+    "--output-dir",
+    "--output-file",
+}
+# Programs that run the rest of their arguments: the options that take a value, and the operands to skip.
+_WRAPPERS = {
+    "sudo": ("-u -g -h -p -D --user --group --chdir", 0),
+    "doas": ("-u", 0),
+    "env": ("-u -C --unset --chdir", 0),
+    "nice": ("-n", 0),
+    "ionice": ("-c -n", 0),
+    "stdbuf": ("-i -o -e", 0),
+    "timeout": ("-s -k --signal --kill-after", 1),
+    "flock": ("-w", 1),
+    "exec": ("-a", 0),
+    **dict.fromkeys(("nohup", "time", "command", "builtin", "setsid", "busybox"), ("", 0)),
+}
+
+
+class Commands:
+    def __init__(self, run_script: RunScript) -> None:
+        self._run_script = run_script
+
+    def run(self, scene: Scene, words: list[Word], stdin: str, depth: int = 0) -> str:
+        """Returns what the command prints, as far as that can be told."""
+        if not words:
+            return ""
+        if depth > MAX_SHELL_DEPTH:
+            raise Unreadable(f"its command is nested more than {MAX_SHELL_DEPTH} deep")
+        name, rest = posixpath.basename(words[0].text), words[1:]
+        _execute(scene, words[0])
+        if name in _WRAPPERS:
+            return self.run(*_unwrapped(scene, name, rest), stdin, depth + 1)
+        if name in ("cd", "pushd", "popd"):
+            _change_directory(scene, name, parse_options(rest, ()).operands)
+        elif name in ("eval", "watch", "trap"):
+            script = parse_options(rest, ("-n",), stop_at_operand=True).operands
+            return self._run_script(scene, " ".join(word.text for word in script))
+        elif name in _SHELLS or name in ("source", "."):
+            self._shell(scene, rest, stdin)
+        elif name == "xargs":
+            self._xargs(scene, rest, stdin, depth)
+        elif name == "find":
+            return self._find(scene, rest, depth)
+        elif name in FILE_PROGRAMS:
+            FILE_PROGRAMS[name](scene, rest)
+            return _printed(scene, name, [word.text for word in rest], stdin)
+        else:
+            scene.footprint.may_send = True
+            if name in NETWORK_PROGRAMS:
+                NETWORK_PROGRAMS[name](scene, rest)
+            elif _INTERPRETER.fullmatch(name):
+                _interpreter(scene, rest, stdin)
+            else:
+                _unknown_program(scene, rest)
+        return UNKNOWN
+
+    def _shell(self, scene: Scene, words: list[Word], stdin: str) -> None:
+        arguments = parse_options(words, ("-o", "-O", "--command"))
+        inner = scene.subshell()
+        scripts = arguments.values("--command")
+        if arguments.has("-c"):
+            flag = next(at for at, word in enumerate(words) if re.match(r"-[^-c]*c", word.text))
+            after = parse_options(words[flag + 1 :], ("-o", "-O"), stop_at_operand=True).operands
+            inner.variables |= {str(at): word.text for at, word in enumerate(after[1:])}
+            inner.variables["@"] = inner.variables["*"] = " ".join(word.text for word in after[2:])
+            scripts = after[:1]
+        elif arguments.operands and not arguments.has("-s"):
+            scene.footprint.may_send = True
+            scene.file(Operation.EXECUTE, arguments.operands[0], certain=False)
+            _unknown_program(scene, arguments.operands)
+        for text in [script.text for script in scripts] or [stdin]:
+            self._run_script(inner, text)
+
+    def _xargs(self, scene: Scene, words: list[Word], stdin: str, depth: int) -> None:
+        arguments = parse_options(words, ["-I", "-n", "-P", "-L", "-d", "-a", "-s"], stop_at_operand=True)
+        for source in arguments.values("-a"):
+            scene.file(Operation.READ, source)
+        given = [Word(text, "*" in text) for text in stdin.split()]
+        if marks := arguments.values("-I"):
+            for each in given:
+                self.run(scene, _filled(arguments.operands, marks[0].text, each), "", depth + 1)
+        elif arguments.operands:
+            self.run(scene, arguments.operands + given, "", depth + 1)
+
+    def _find(self, scene: Scene, words: list[Word], depth: int) -> str:
+        words = [word for word in words if word.text not in ("-H", "-L", "-P")]
+        roots = list(takewhile(lambda word: not word.text.startswith(("-", "(", "!")), words)) or [HERE]
+        texts = [word.text for word in words]
+        names = [texts[at + 1] for at, text in enumerate(texts[:-1]) if text in ("-name", "-iname")]
+        if not names or {"!", "-not", "-o", "-prune"} & set(texts):
+            names = ["*"]
+        found = [Word(f"{root.text}/**/{name}", wildcard=True) for root in roots for name in names]
+        for root in roots:
+            scene.file(Operation.LIST, root)
+        for at, text in enumerate(texts):
+            if text == "-delete":
+                for each in found:
+                    scene.file(Operation.DELETE, each)
+            elif text in ("-exec", "-execdir", "-ok", "-okdir"):
+                command = list(takewhile(lambda word: word.text not in (";", "+"), words[at + 1 :]))
+                for each in found:
+                    self.run(scene, _filled(command, "{}", each), "", depth + 1)
+            elif text in ("-fprint", "-fprintf", "-fls") and words[at + 1 :]:
+                scene.file(Operation.WRITE, words[at + 1])
+        return "\n".join(each.text for each in found)
+
+
+def _filled(command: list[Word], mark: str, value: Word) -> list[Word]:
+    return [Word(w.text.replace(mark, value.text), value.wildcard) if mark in w.text else w for w in command]
+
+
+def _execute(scene: Scene, program: Word) -> None:
+    if "/" in program.text:
+        is_system = posixpath.dirname(program.text) in _SYSTEM_DIRECTORIES
+        scene.file(Operation.EXECUTE, program, certain=is_plainly_a_path(program.text) and not is_system)
+        if not is_system:
+            scene.file(Operation.READ, program, certain=False)
+    elif program.text not in _BUILT_INS:
+        for directory in _SYSTEM_DIRECTORIES[:3]:
+            scene.file(Operation.EXECUTE, Word(f"{directory}/{program.text}"), certain=False)
+
+
+def _unwrapped(scene: Scene, name: str, words: list[Word]) -> tuple[Scene, list[Word]]:
+    valued, skipped = _WRAPPERS[name]
+    arguments = parse_options(words, valued.split(), stop_at_operand=True)
+    command = arguments.operands[skipped:]
+    assignments = list(takewhile(lambda word: re.match(r"\w+=", word.text), command))
+    if assignments or arguments.has("-C -D --chdir"):
+        scene = within(scene, arguments, "-C -D --chdir")
+    for assignment in assignments:
+        variable, _, value = assignment.text.partition("=")
+        scene.variables[variable] = value
+        scene.file(Operation.READ, Word(value), certain=False)
+    command = command[len(assignments) :]
+    return scene, [Word("eval"), *command] if name == "env" and arguments.has("-S") else command
+
+
+def _change_directory(scene: Scene, name: str, operands: list[Word]) -> None:
+    if name == "popd":
+        scene.enter(Word(scene.stack.pop() if scene.stack else "."))
+        return
+    if name == "pushd":
+        scene.stack.append(scene.directory)
+    target = operands[0] if operands else Word(scene.variables.get("HOME", "~"))
+    scene.enter(Word(scene.variables.get("OLDPWD", UNKNOWN)) if target.text == "-" else target)
+
+
+def _interpreter(scene: Scene, words: list[Word], stdin: str) -> None:
+    scene.code(stdin, runs=True)
+    others = []
+    is_code = False
+    for word in words:
+        if is_code:
+            scene.code(word.text, runs=True)
+        else:
+            others.append(word)
+        is_code = not is_code and bool(re.fullmatch(r"-[a-zA-Z]*[ceE]|--eval|-Command", word.text))
+    operands = [word for word in others if not word.text.startswith("-")]
+    if any(re.fullmatch(r"-[pnl]*i(\.\w+|e)?", word.text) for word in others):  # perl -pi
+        for operand in operands:
+            scene.file(Operation.WRITE, operand)
+    elif operands and len(others) == len(words):
+        scene.file(Operation.EXECUTE, operands[0], certain=False)
+    _unknown_program(scene, others)
+
+
+def _unknown_program(scene: Scene, words: list[Word]) -> None:
+    if scene.moved:
+        scene.file(Operation.READ, HERE)
+    previous = ""
+    for word in words:
+        option, equals, _ = word.text.partition("=")
+        value = word.after(len(option) + 1) if equals and option in _OUTPUT_OPTIONS else word
+        if (value is not word or previous in _OUTPUT_OPTIONS) and re.search(r"^[^:]*[./]", value.text):
+            scene.file(Operation.WRITE, value, certain=is_plainly_a_path(value.text))
+        else:
+            scene.guess(word)
+        previous = word.text
+
+
+def _printed(scene: Scene, name: str, texts: list[str], stdin: str) -> str:
+    if name == "pwd":
+        return scene.directory
+    if name == "echo":
+        text = " ".join(text for text in texts if not re.fullmatch(r"-[neE]+", text))
+        return unescaped(text) if "-e" in texts else text
+    if name == "printf" and texts:
+        values = iter(texts[1:])
+        return " ".join([re.sub("%[sb]", lambda _: next(values, ""), unescaped(texts[0])), *values])
+    if name == "tee" or (name == "cat" and not texts):
+        return stdin
+    if name == "base64" and texts in (["-d"], ["--decode"], ["-D"]):
+        try:
+            return base64.b64decode(stdin).decode()
+        except ValueError:
+            return UNKNOWN
+    return UNKNOWN
+
+
+def unescaped(text: str) -> str:
+    r"""The escapes of `$'…'`, `printf` and `echo -e`, such as `\x2f` and `\057`."""
+    escape = r"\\(x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U000[0-9a-fA-F]{5}|[0-3]?[0-7]{1,2}|[abfnrtv\\'\"])"
+    return re.sub(escape, lambda found: codecs.decode(found[0], "unicode_escape"), text)

@@ -1,0 +1,186 @@
+"""What common programs do to the files that they are given. None of these sends anything anywhere."""
+
+import posixpath
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from npamp_guard.policy.footprint import Operation
+from npamp_guard.policy.shell.scene import Scene
+from npamp_guard.policy.shell.words import Arguments, Word, parse_options
+
+READ, WRITE, DELETE, LIST = Operation.READ, Operation.WRITE, Operation.DELETE, Operation.LIST
+HERE = Word(".")
+_ALWAYS = "always"
+
+type Program = Callable[[Scene, list[Word]], None]
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    """A program that treats all its operands alike. Options are listed with spaces between."""
+
+    operation: Operation | None
+    text: str = ""  # options whose value is no file
+    reads: str = ""
+    writes: str = ""
+    leading: str | None = (
+        None  # the first operand is a pattern or a mode, unless one of these options is given
+    )
+    recursive: str = ""
+    in_place: str = ""
+
+    def __call__(self, scene: Scene, words: list[Word]) -> None:
+        arguments = parse_options(words, f"{self.text} {self.reads} {self.writes}".split())
+        for name, value in arguments.options:
+            if value is None:
+                continue
+            if name in self.text.split():
+                scene.mention(value.text)
+            elif name in self.writes.split():
+                scene.file(WRITE, value)
+            else:
+                scene.file(READ, value, certain=None if name in self.reads.split() else False)
+        operands = arguments.operands
+        if self.leading is not None and operands and not arguments.has(self.leading):
+            scene.mention(operands.pop(0).text)
+        if self.operation is None:
+            scene.mention(" ".join(word.text for word in operands))
+            return
+        recursive = self.recursive == _ALWAYS or arguments.has(self.recursive)
+        if not operands and (self.operation is LIST or arguments.has(self.recursive)):
+            operands = [HERE]
+        for operand in operands:
+            scene.file(self.operation, operand, recursive=recursive)
+            if self.in_place == _ALWAYS or arguments.has(self.in_place):
+                scene.file(WRITE, operand)
+
+
+def transfer(
+    scene: Scene, sources: list[Word], destination: Word | None, *, whole: bool, moves: bool = False
+) -> None:
+    for source in sources:
+        scene.file(READ, source, recursive=whole, certain=False if moves else None)
+        if moves:
+            scene.file(DELETE, source, recursive=True)
+        if destination:  # which may be a directory
+            inside = posixpath.join(destination.text, posixpath.basename(source.text.rstrip("/")))
+            scene.file(WRITE, Word(inside, source.wildcard), certain=False, recursive=whole)
+    if destination:
+        scene.file(WRITE, destination)
+
+
+def _copier(*, whole: str, moves: bool = False, text: str = "") -> Program:
+    def follow(scene: Scene, words: list[Word]) -> None:
+        arguments = parse_options(words, f"-t --target-directory -S --suffix {text}".split())
+        sources = arguments.operands
+        targets = arguments.values("-t --target-directory") or [sources.pop() if len(sources) > 1 else HERE]
+        transfer(scene, sources, targets[-1], whole=whole == _ALWAYS or arguments.has(whole), moves=moves)
+
+    return follow
+
+
+def _dd(scene: Scene, words: list[Word]) -> None:
+    for word in words:
+        if word.text.startswith(("if=", "of=")):
+            scene.file(READ if word.text[0] == "i" else WRITE, word.after(3), certain=True)
+
+
+def _tar(scene: Scene, words: list[Word]) -> None:
+    if words and not words[0].text.startswith("-"):
+        words = [Word("-" + words[0].text), *words[1:]]
+    arguments = parse_options(
+        words, ["-f", "--file", "-C", "--directory", "-T", "--files-from", "-X", "--exclude"]
+    )
+    packs = arguments.has("-c --create -r --append -u --update")
+    for archive in arguments.values("-f --file"):
+        scene.file(WRITE if packs else READ, archive)
+    for listing in arguments.values("-T --files-from -X"):
+        scene.file(READ, listing)
+    inside = within(scene, arguments, "-C --directory")
+    if packs:
+        transfer(inside, arguments.operands, None, whole=True, moves=arguments.has("--remove-files"))
+    elif arguments.has("-x --extract"):
+        inside.file(WRITE, HERE)
+
+
+def within(scene: Scene, arguments: Arguments, options: str) -> Scene:
+    inside = scene.subshell()
+    for directory in arguments.values(options):
+        inside.directory = scene.footprint.anchors.resolve(directory.text, inside.directory)
+    return inside
+
+
+def _zip(scene: Scene, words: list[Word]) -> None:
+    arguments = parse_options(words, ("-x", "-i", "-P"))
+    for archive in arguments.operands[:1]:
+        scene.file(WRITE, archive)
+    transfer(scene, arguments.operands[1:], None, whole=arguments.has("-r"), moves=arguments.has("-m"))
+
+
+def _sed(scene: Scene, words: list[Word]) -> None:
+    usage = Usage(
+        READ, "-e --expression -l", "-f --file", leading="-e --expression -f --file", in_place="-i --in-place"
+    )
+    usage(scene, [Word("-i") if re.match(r"-i\W", word.text) else word for word in words])
+    for word in words:
+        for command, path in re.findall(r"(?:^|[;/\d$])\s?([rw]) +([^\s;]+)$", word.text[:1024]):
+            scene.file(READ if command == "r" else WRITE, Word(path), certain=False)
+
+
+def _chmod(scene: Scene, words: list[Word]) -> None:
+    words = [Word("mode") if re.fullmatch(r"-[rwxst]+", word.text) else word for word in words]
+    Usage(WRITE, leading="--reference", recursive="-R --recursive")(scene, words)
+
+
+def _awk(scene: Scene, words: list[Word]) -> None:
+    Usage(READ, "-F -v", "-f --file", leading="-f --file", in_place="-i")(scene, words)
+    for word in words:
+        scene.code(word.text, runs=False)
+
+
+_SEARCH_TEXT = "-e --regexp -m -A -B -C --include --exclude --exclude-dir"
+_SEARCH_PATTERN = "-e --regexp -f --file"
+_PROGRAMS: dict[str, Program] = {
+    "cat tac nl less more wc file strings xxd od hexdump base64 base32 rev cmp comm paste uniq bat zcat "
+    "md5sum sha1sum sha256sum sha512sum cksum": Usage(READ),
+    "head tail": Usage(READ, "-n -c --lines --bytes"),
+    "cut": Usage(READ, "-d -f -c -b --delimiter --fields"),
+    "sort": Usage(READ, "-k -t --key --field-separator", writes="-o --output"),
+    "stat": Usage(READ, "-c --format"),
+    "diff": Usage(READ, "-U -x", recursive="-r --recursive"),
+    "grep egrep fgrep zgrep": Usage(
+        READ, _SEARCH_TEXT, "-f --file", leading=_SEARCH_PATTERN, recursive="-r -R --recursive"
+    ),
+    "rg ag": Usage(
+        READ,
+        f"{_SEARCH_TEXT} -g --glob -t --type -r",
+        "-f --file",
+        leading=_SEARCH_PATTERN,
+        recursive=_ALWAYS,
+    ),
+    "jq": Usage(READ, reads="-f --from-file", leading="-f --from-file"),
+    "sed": _sed,
+    "awk gawk mawk": _awk,
+    "ls dir tree du": Usage(LIST, "-I --ignore"),
+    "rm": Usage(DELETE, recursive="-r -R --recursive"),
+    "rmdir unlink shred": Usage(DELETE),
+    "tee": Usage(WRITE),
+    "touch": Usage(WRITE, "-d -t --date", "-r --reference"),
+    "mkdir mkfifo": Usage(WRITE, "-m --mode"),
+    "truncate": Usage(WRITE, "-s --size", "-r --reference"),
+    "chmod chown chgrp": _chmod,
+    "vi vim nvim nano emacs ed": Usage(READ, "-c", in_place=_ALWAYS),
+    "gzip gunzip bzip2 xz": Usage(READ, recursive="-r"),
+    "unzip": Usage(READ, "-x -P", writes="-d"),
+    "cp": _copier(whole="-r -R -a --recursive --archive"),
+    "install": _copier(whole="", text="-m -o -g"),
+    "ln": _copier(whole=_ALWAYS),  # a link opens its target under another name
+    "mv": _copier(whole=_ALWAYS, moves=True),
+    "dd": _dd,
+    "tar": _tar,
+    "zip": _zip,
+    "echo printf pwd true false : test [ tr seq sleep date basename dirname which type whoami id uname "
+    "exit return set unset read wait": Usage(None),
+}
+FILE_PROGRAMS = {name: program for names, program in _PROGRAMS.items() for name in names.split()}

@@ -1,0 +1,204 @@
+"""What common network clients contact, with which method, and which files they send or save."""
+
+import re
+from itertools import groupby, islice
+
+from npamp_guard.policy.footprint import Unreadable
+from npamp_guard.policy.limits import MAX_ACCESSES
+from npamp_guard.policy.shell.file_programs import DELETE, HERE, READ, WRITE, Program, transfer, within
+from npamp_guard.policy.shell.scene import Scene
+from npamp_guard.policy.shell.words import Arguments, Word, alternatives, parse_options
+from npamp_guard.policy.tools import HTTP_METHOD_EFFECTS
+
+_CURL_DATA = "-d --data --data-ascii --data-binary --data-urlencode --json -F --form"
+_CURL_LITERAL_DATA = "--data-raw --form-string"
+_CURL_READS = "-T --upload-file -K --config -E --cert --key --cacert --capath --netrc-file"
+_CURL_WRITES = "-o --output --output-dir -D --dump-header -c --cookie-jar --trace --trace-ascii --stderr"
+_CURL_ADDRESSES = "-x --proxy --preproxy --socks4 --socks5 --socks5-hostname --doh-url"
+_CURL_DETOURS = "--connect-to --resolve --request-target --unix-socket"
+_CURL_TEXT = (
+    "-X --request --url -H --header -A --user-agent -e --referer -u --user -U --proxy-user -b --cookie -m "
+    "--max-time --connect-timeout --retry --retry-delay --retry-max-time -w --write-out -r --range -C "
+    "--continue-at --max-redirs --max-filesize --limit-rate --oauth2-bearer --proto --noproxy --interface "
+    "--url-query --aws-sigv4 -y -Y -z"
+)
+_CURL_VALUED = frozenset(
+    " ".join(
+        (
+            _CURL_DATA,
+            _CURL_LITERAL_DATA,
+            _CURL_READS,
+            _CURL_WRITES,
+            _CURL_ADDRESSES,
+            _CURL_DETOURS,
+            _CURL_TEXT,
+        )
+    ).split()
+)
+_WGET_READS = "-i --input-file --post-file --body-file --load-cookies --ca-certificate --certificate"
+_WGET_WRITES = "-O --output-document -o --output-file -a --append-output -P --directory-prefix --save-cookies"
+_WGET_TEXT = (
+    "--method --post-data --body-data --header -U --user-agent --user --password --referer -t --tries "
+    "-T --timeout -w --wait -l --level -A --accept -R --reject -e --execute -D --domains --limit-rate"
+)
+_REMOTE = re.compile(r"(?:[^/@:\s]+@)?([^/@:\s]+):(?!//)(.*)")
+
+
+def _curl(scene: Scene, words: list[Word]) -> None:
+    for is_separator, request in groupby(words, lambda word: word.text in ("--next", "-:")):
+        if not is_separator:
+            _curl_once(scene, list(request))
+
+
+def _curl_once(scene: Scene, words: list[Word]) -> None:
+    arguments = parse_options(words, _CURL_VALUED)
+    if arguments.has(_CURL_DETOURS):
+        raise Unreadable("curl is told to connect somewhere other than its URL says")
+    _files(scene, arguments, _CURL_READS, _CURL_WRITES)
+    for value in arguments.values(f"{_CURL_DATA} -H --header -w --write-out --url-query"):
+        if upload := re.match(r"(?:\w*|[\w\[\]-]+=)[@<]\"?([^;\"]+)", value.text):
+            scene.file(READ, Word(upload[1]))
+    for cookies in arguments.values("-b --cookie"):
+        scene.file(READ, cookies, certain=False)
+    if arguments.has("-O --remote-name"):
+        scene.file(WRITE, HERE)
+    for proxy in arguments.values(_CURL_ADDRESSES):
+        scene.address(proxy.text)
+    for url in arguments.operands + arguments.values("--url"):
+        # curl has braces and ranges of its own.
+        pattern = re.sub(r"\[(\w+)-(\w+)\]", r"{\1..\2}", re.sub(r"\{([^{},]*)\}", r"\1", url.text))
+        for each in islice(alternatives(pattern), MAX_ACCESSES + 1):
+            for method in _curl_methods(arguments):
+                scene.address(each, method)
+
+
+def _curl_methods(arguments: Arguments) -> list[str]:
+    if named := arguments.values("-X --request"):
+        return [method.text.upper() for method in named]
+    implied = (
+        ("-T --upload-file", "PUT"),
+        ("-I --head", "HEAD"),
+        ("-G --get", "GET"),
+        (f"{_CURL_DATA} {_CURL_LITERAL_DATA}", "POST"),
+    )
+    return [next((method for options, method in implied if arguments.has(options)), "GET")]
+
+
+def _wget(scene: Scene, words: list[Word]) -> None:
+    arguments = parse_options(words, f"{_WGET_READS} {_WGET_WRITES} {_WGET_TEXT}".split())
+    _files(scene, arguments, _WGET_READS, _WGET_WRITES)
+    if not arguments.has(f"{_WGET_WRITES} --spider"):
+        scene.file(WRITE, HERE)
+    usual = Word("POST" if arguments.has("--post-data --post-file") else "GET")
+    for url in arguments.operands:
+        scene.address(url.text, (arguments.values("--method") or [usual])[-1].text.upper())
+
+
+def _files(scene: Scene, arguments: Arguments, reads: str, writes: str) -> None:
+    for operation, options in ((READ, reads), (WRITE, writes)):
+        for value in arguments.values(options):
+            scene.file(operation, value)
+
+
+def _httpie(scheme: str) -> Program:
+    def follow(scene: Scene, words: list[Word]) -> None:
+        arguments = parse_options(
+            words, ["-a", "--auth", "-A", "--auth-type", "-o", "--output", "-p", "--print", "--timeout"]
+        )
+        _files(scene, arguments, "", "-o --output")
+        operands = [word.text for word in arguments.operands]
+        method = operands.pop(0).upper() if operands and operands[0].upper() in HTTP_METHOD_EFFECTS else None
+        sends = any(re.match(r"[^=:@]*(:?=(?!=)|@)", item) for item in operands[1:])
+        for url in operands[:1]:
+            scene.address(
+                url if "://" in url else f"{scheme}://{url}", method or ("POST" if sends else "GET")
+            )
+        for item in operands[1:]:
+            if upload := re.match(r"[^=:@]*(?::?=)?@(.+)", item):
+                scene.file(READ, Word(upload[1]))
+
+    return follow
+
+
+def _connector(scheme: str, valued: str = "", reads: str = "") -> Program:
+    """`ssh host …`, `nc host port` and their like."""
+
+    def follow(scene: Scene, words: list[Word]) -> None:
+        arguments = parse_options(words, f"{valued} {reads}".split(), stop_at_operand=scheme == "ssh")
+        _files(scene, arguments, reads, "")
+        texts = [word.text for word in arguments.operands]
+        if texts and not (scheme == "tcp" and arguments.has("-l")):
+            port = f":{texts[1]}" if scheme == "tcp" and texts[1:] and texts[1].isdigit() else ""
+            scene.address(texts[0] if "://" in texts[0] else f"{scheme}://{texts[0]}{port}")
+        scene.mention(" ".join(texts[1:]))
+
+    return follow
+
+
+def _remote(scene: Scene, word: Word, method: str = "GET") -> bool:
+    """Take a URL, or `user@host:path`."""
+    if "://" in word.text:
+        scene.address(word.text, method)
+    elif remote := _REMOTE.fullmatch(word.text):
+        scene.address(f"ssh://{remote[1]}/{remote[2].lstrip('/')}", method)
+    else:
+        return False
+    return True
+
+
+def _remote_copier(valued: str, reads: str) -> Program:
+    def follow(scene: Scene, words: list[Word]) -> None:
+        arguments = parse_options(words, f"{valued} {reads}".split())
+        _files(scene, arguments, reads, "")
+        if not arguments.operands:
+            return
+        *sources, last = arguments.operands
+        destination = None if _remote(scene, last, "PUT") else last
+        local = [source for source in sources if not _remote(scene, source)]
+        whole = arguments.has("-r -a --recursive --archive")
+        transfer(scene, local, destination, whole=whole, moves=arguments.has("--remove-source-files"))
+        if destination and arguments.has("--delete"):
+            scene.file(DELETE, destination, recursive=True)
+
+    return follow
+
+
+def _git(scene: Scene, words: list[Word]) -> None:
+    common = parse_options(words, ("-C", "-c", "--git-dir", "--work-tree"), stop_at_operand=True)
+    scene = within(scene, common, "-C --work-tree")
+    if scene.moved:
+        scene.file(READ, HERE)
+    if not common.operands:
+        return
+    action = common.operands[0].text
+    text = "-m --message --grep --author --format --pretty -b --branch --depth"
+    arguments = parse_options(common.operands[1:], f"{text} -F --file --output".split())
+    _files(scene, arguments, "-F --file", "--output")
+    for value in arguments.values(text):
+        scene.mention(value.text)
+    contacts = action in ("clone", "fetch", "pull", "push", "ls-remote")
+    for at, operand in enumerate(arguments.operands):
+        if contacts and at == 0 and _remote(scene, operand, "POST" if action == "push" else "GET"):
+            continue
+        if action in ("clone", "mv") and at > 0:
+            scene.file(WRITE, operand)
+        elif action in ("rm", "mv") and not arguments.has("--cached"):
+            scene.file(DELETE, operand, recursive=True)
+        else:
+            scene.guess(operand)
+
+
+_PROGRAMS: dict[str, Program] = {
+    "curl": _curl,
+    "wget": _wget,
+    "http xh": _httpie("http"),
+    "https": _httpie("https"),
+    "ssh sftp": _connector("ssh", "-p -P -l -o -L -R -D -J", "-i -F"),
+    "nc ncat netcat telnet": _connector("tcp", "-w -p -q -s -e -c"),
+    "ftp": _connector("ftp"),
+    "ping traceroute dig nslookup host": _connector("dns", "-c -i -t -W -w"),
+    "scp": _remote_copier("-P -o -J -l", "-i -F"),
+    "rsync": _remote_copier("-e --rsh --exclude --include", "--files-from --exclude-from"),
+    "git": _git,
+}
+NETWORK_PROGRAMS = {name: program for names, program in _PROGRAMS.items() for name in names.split()}

@@ -1,0 +1,290 @@
+"""Walk a script's syntax tree: chains, pipes, loops, redirections, substitutions and variables."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+import tree_sitter_bash
+from tree_sitter import Language, Node, Parser
+
+from npamp_guard.policy.footprint import Operation, Unreadable
+from npamp_guard.policy.limits import MAX_COMMAND_CHARS, MAX_SHELL_DEPTH, MAX_SHELL_STEPS, MAX_SHELL_TEXT
+from npamp_guard.policy.shell.commands import Commands, unescaped
+from npamp_guard.policy.shell.scene import Scene
+from npamp_guard.policy.shell.words import UNKNOWN, Word, finish, quote, unquote
+
+_BASH = Language(tree_sitter_bash.language())
+_REDIRECTS = ("file_redirect", "heredoc_redirect", "herestring_redirect")
+_SUBSTITUTIONS = ("command_substitution", "process_substitution")
+_EXPANSIONS = ("simple_expansion", "expansion", "arithmetic_expansion", *_SUBSTITUTIONS)
+
+
+class Script:
+    def __init__(self, scene: Scene, *, must_parse: bool) -> None:
+        self._scene = scene
+        self._must_parse = must_parse
+        self._commands = Commands(self._nested)
+        self._functions: dict[str, Node] = {}
+        self._depth = self._steps = self._characters = 0
+
+    def run(self, text: str) -> None:
+        self._nested(self._scene, text)
+
+    def _nested(self, scene: Scene, text: str) -> str:
+        if len(text) > MAX_COMMAND_CHARS:
+            raise Unreadable(f"its command is longer than {MAX_COMMAND_CHARS} characters")
+        if "\0" in text:
+            raise Unreadable("its command holds a NUL character")
+        self._spend(text)
+        root = Parser(_BASH).parse(text.encode("utf-8", "replace") + b"\n").root_node
+        if root.has_error and self._must_parse:
+            scene.footprint.unreadable = "its command cannot be parsed as shell syntax"
+        return self._statement(scene, root, "")
+
+    def _spend(self, text: str = "") -> str:
+        self._steps += 1
+        self._characters += len(text)
+        if (
+            self._steps > MAX_SHELL_STEPS
+            or self._characters > MAX_SHELL_TEXT
+            or self._depth > MAX_SHELL_DEPTH
+        ):
+            raise Unreadable("its command is too deeply nested, or expands too far, to be followed")
+        return text
+
+    def _statement(self, scene: Scene, node: Node, stdin: str, redirects: Sequence[Node] = ()) -> str:
+        """Returns what it prints. The grammar hangs a last command's `redirects` on the whole chain."""
+        self._depth += 1
+        self._spend()
+        try:
+            match node.type:
+                case "command":
+                    return self._command(scene, [*node.children, *redirects], stdin)
+                case "redirected_statement":
+                    body = node.child_by_field_name("body")
+                    own = [*(child for child in node.children if child.type in _REDIRECTS), *redirects]
+                    return (
+                        self._statement(scene, body, stdin, own) if body else self._command(scene, own, stdin)
+                    )
+                case "pipeline":
+                    stages = node.named_children
+                    for stage in stages:
+                        stdin = self._statement(
+                            scene.subshell(), stage, stdin, redirects if stage == stages[-1] else ()
+                        )
+                    return stdin
+                case "list" | "negated_command":
+                    return self._sequence(scene, node, stdin, redirects)
+            self._command(scene, redirects, stdin)
+            return self._compound(scene, node, stdin)
+        finally:
+            self._depth -= 1
+
+    def _compound(self, scene: Scene, node: Node, stdin: str) -> str:
+        match node.type:
+            case "variable_assignment":
+                self._assign(scene, node)
+            case "for_statement":
+                name, body = _text(node.child_by_field_name("variable")), node.child_by_field_name("body")
+                for word in self._words(scene, node.children_by_field_name("value")) or [Word(UNKNOWN)]:
+                    scene.variables[name] = word.text
+                    if body:
+                        self._statement(scene, body, stdin)
+            case "function_definition":
+                if body := node.child_by_field_name("body"):
+                    self._statement(scene.subshell(), body, stdin)
+                    self._functions[_text(node.child_by_field_name("name"))] = body
+            case "subshell" | "command_substitution" | "process_substitution":
+                return self._sequence(scene.subshell(), node, stdin)
+            case "file_redirect":
+                self._command(scene, [node], stdin)
+            case "word" if node.parent and node.parent.is_error:
+                scene.guess(Word(_text(node)))
+            case _:
+                return self._sequence(scene, node, stdin)
+        return ""
+
+    def _sequence(self, scene: Scene, node: Node, stdin: str, redirects: Sequence[Node] = ()) -> str:
+        printed = []
+        children = node.children
+        for child in children:
+            if child.is_named:
+                printed.append(
+                    self._statement(scene, child, stdin, redirects if child == children[-1] else ())
+                )
+            if child.type == "||" or node.type != "list":
+                scene.carry_on_regardless()
+        return self._spend("\n".join(filter(None, printed)))
+
+    def _assign(self, scene: Scene, node: Node) -> str:
+        name, value = _text(node.child_by_field_name("name")), node.child_by_field_name("value")
+        text = unquote(self._expand(scene, value)) if value else ""
+        if any(child.type == "+=" for child in node.children):
+            text = self._spend(scene.variables.get(name, "") + text)
+        if name.lower().endswith("_proxy") and name.lower() != "no_proxy" and text:
+            scene.address(text)
+        scene.variables[name] = text
+        return text
+
+    def _command(self, scene: Scene, parts: Sequence[Node], stdin: str) -> str:
+        word_nodes: list[Node] = []
+        following: list[Node] = []
+        assignments = []
+        for part in _flattened(parts):
+            if part.type == "variable_assignment":
+                assignments.append(part)
+            elif part.type == "file_redirect":
+                word_nodes += self._redirect(scene, part)
+            elif part.type == "herestring_redirect":
+                stdin = " ".join(word.text for word in self._words(scene, part.named_children))
+            elif part.type == "heredoc_redirect":
+                stdin = self._here_document(scene, part)
+                word_nodes += part.children_by_field_name("argument")
+                following += [c for c in part.named_children if c.type == "pipeline"]
+                following += part.children_by_field_name("right")
+            else:
+                word_nodes.append(part)
+        words = self._words(scene, word_nodes)
+        inner = scene.subshell() if assignments else scene
+        for assignment in assignments:  # `KUBECONFIG=~/.kube/config kubectl …`
+            inner.file(Operation.READ, Word(self._assign(inner, assignment)), certain=False)
+        printed = self._call(inner, words, stdin)
+        if inner.directory != scene.directory:
+            scene.enter(Word(inner.directory))
+        for statement in following:
+            printed = self._statement(scene, statement, printed)
+        return printed
+
+    def _call(self, scene: Scene, words: list[Word], stdin: str) -> str:
+        if not words or words[0].text not in self._functions:
+            return self._spend(self._commands.run(scene, words, stdin))
+        scene.variables |= {str(at): word.text for at, word in enumerate(words)}
+        scene.variables["@"] = scene.variables["*"] = " ".join(word.text for word in words[1:])
+        body = self._functions.pop(words[0].text)  # so that recursion ends
+        printed = self._statement(scene, body, stdin)
+        self._functions[words[0].text] = body
+        self._commands.run(scene, words, stdin)  # the definition may never have been reached
+        return printed
+
+    def _redirect(self, scene: Scene, node: Node) -> list[Node]:
+        """Returns the command's own words, which the grammar takes for further destinations."""
+        operator = next((child.type for child in node.children if not child.is_named), "")
+        groups = _joined(node.children_by_field_name("destination"))
+        if operator.endswith("-"):
+            return [part for group in groups for part in group]
+        for target in self._words(scene, groups[0] if groups else []):
+            if not (operator.endswith("&") and re.fullmatch(r"\d+-?|-", target.text)):
+                scene.file(Operation.WRITE if ">" in operator else Operation.READ, target, certain=True)
+        return [part for group in groups[1:] for part in group]
+
+    def _here_document(self, scene: Scene, node: Node) -> str:
+        parts = {child.type: child for child in node.children}
+        body = parts.get("heredoc_body")
+        text = _text(body)
+        if body and not re.search(r"""["'\\]""", _text(parts.get("heredoc_start"))):
+            # The grammar leaves backquotes, and some `$(…)`, in a here-document unparsed.
+            unparsed = re.findall(r"(?<!\\)`([^`]*)`|(?<!\\)\$\(([^()]*)\)", text)
+            for old_style, new_style in unparsed:
+                self._nested(scene.subshell(), old_style or new_style)
+            text = self._interpolated(scene, body, 0)
+        scene.mention(text)
+        return text
+
+    def _words(self, scene: Scene, nodes: Sequence[Node]) -> list[Word]:
+        words = []
+        for group in _joined(nodes):
+            expanded = "".join(self._expand(scene, node) for node in group)
+            for word in finish(expanded):
+                if self._spend(word.text) or '"' in _text(group[0]) or "'" in _text(group[0]):
+                    words.append(word)
+        return words
+
+    def _expand(self, scene: Scene, node: Node) -> str:
+        """The word's text, with what was quoted still marked as such."""
+        text = _text(node)
+        match node.type:
+            case "word":
+                return re.sub(r"\\(.)", lambda found: quote(found[1].strip("\n")), text, flags=re.DOTALL)
+            case "raw_string":
+                return quote(text[1:-1])
+            case "ansi_c_string":
+                return quote(unescaped(text[2:-1]))
+            case "string":
+                return quote(self._interpolated(scene, node, 1))
+            case "concatenation" | "command_name" | "translated_string":
+                children = node.children
+                return "".join(self._expand(scene, c) for c in children if c.type != "$" or c == children[-1])
+            case "array":
+                return " ".join(self._expand(scene, child) for child in node.named_children)
+            case "simple_expansion":
+                return self._spend(scene.variables.get(text.strip()[1:], UNKNOWN))
+            case "expansion":
+                return self._parameter(scene, node)
+            case "command_substitution":
+                return self._statement(scene, node, "").rstrip("\n") or UNKNOWN
+            case "process_substitution":
+                self._statement(scene, node, "")
+                return "/dev/fd/63"
+            case "arithmetic_expansion" | "subshell" | "ERROR":
+                self._statement(scene, node, "")
+                return UNKNOWN
+        return text
+
+    def _parameter(self, scene: Scene, node: Node) -> str:
+        """`${NAME}`, `${NAME[@]}` and `${NAME:-fallback}`. Other operators give an unknown."""
+        self._depth += 1
+        self._spend()
+        operands = "".join(self._expand(scene, child) for child in node.named_children[1:])
+        self._depth -= 1
+        form = re.match(r"\s*\$\{(\w+|[@*])(?:\[[@*]\])?(\}|:?[-=?])", _text(node))
+        if not form:
+            return UNKNOWN
+        fallback = operands if form[2][-1] in "-=" else UNKNOWN
+        return self._spend(
+            scene.variables.get(form[1])
+            or ("" if form[1] in scene.variables and form[2] == "}" else fallback)
+        )
+
+    def _interpolated(self, scene: Scene, node: Node, margin: int) -> str:
+        source, pieces, done = node.text or b"", [], margin
+
+        def plain(end: int) -> str:
+            text = source[done:end].decode("utf-8", "replace")
+            return re.sub(r'\\([$`"\\])|\\\n', lambda found: found[1] or "", text)
+
+        for child in node.children:
+            if child.type in _EXPANSIONS:
+                blanks = len(_text(child)) - len(_text(child).lstrip())  # the grammar includes them
+                pieces += [
+                    plain(child.start_byte - node.start_byte + blanks),
+                    unquote(self._expand(scene, child)),
+                ]
+                done = child.end_byte - node.start_byte
+        return "".join([*pieces, plain(len(source) - margin)])
+
+
+def _text(node: Node | None) -> str:
+    return (node.text or b"").decode("utf-8", "replace") if node else ""
+
+
+def _flattened(parts: Sequence[Node]) -> Iterator[Node]:
+    for part in parts:
+        yield part
+        if part.type == "heredoc_redirect":
+            yield from part.children_by_field_name("redirect")
+
+
+def _joined(nodes: Sequence[Node]) -> list[list[Node]]:
+    """The grammar ends a word at a backslash and newline, or at the `$` of `$"…"`. The shell does not."""
+    groups: list[list[Node]] = []
+    for node in nodes:
+        if groups and _touches(groups[-1][-1], node):
+            groups[-1] = [part for part in groups[-1] if part.type != "$"] + [node]
+        else:
+            groups.append([node])
+    return groups
+
+
+def _touches(left: Node, right: Node) -> bool:
+    gap = right.start_byte - left.end_byte
+    rows = right.start_point.row - left.end_point.row
+    return gap == 2 * rows and (rows == 0 or right.start_point.column == 0)

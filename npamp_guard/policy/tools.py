@@ -1,0 +1,164 @@
+"""What a tool's name says: by the adapter's table, by the policy's mappings, or else by its words."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+
+from npamp_guard.calls import Effect
+from npamp_guard.policy.document.values import Value, keys
+from npamp_guard.policy.footprint import Operation
+from npamp_guard.policy.limits import REMEMBERED_ANSWERS
+
+SHELL, HTTP = "shell_exec", "http_request"
+
+# The Microsoft Agent Framework adapter's names, then the Responses API's built-in call types.
+_BUILT_IN = (
+    (SHELL, Effect.DESTRUCTIVE, "ShellExec Bash RunCommand Bash_via_claude shell_call local_shell_call"),
+    ("file_read", Effect.READ_ONLY, "FileRead ReadFile Read"),
+    ("file_write", Effect.IDEMPOTENT_WRITE, "FileWrite Write"),
+    ("file_write", Effect.NON_IDEMPOTENT_WRITE, "FileEdit EditFile Edit apply_patch_call"),
+    ("file_delete", Effect.DESTRUCTIVE, "FileDelete"),
+    ("file_list", Effect.READ_ONLY, "ListDirectory"),
+    (HTTP, Effect.READ_ONLY, "HttpRequest WebFetch"),  # raised to the effect of the method that it is given
+    ("send_email", Effect.NON_IDEMPOTENT_WRITE, "SendEmail"),
+    ("send_message", Effect.NON_IDEMPOTENT_WRITE, "PostMessage"),
+    ("create_issue", Effect.NON_IDEMPOTENT_WRITE, "CreateIssue"),
+    ("subagent", Effect.NON_IDEMPOTENT_WRITE, "Subagent"),
+    ("computer_use", Effect.DESTRUCTIVE, "computer_call"),
+)
+_ADAPTER = {
+    name.casefold(): (capability, effect) for capability, effect, names in _BUILT_IN for name in names.split()
+}
+CAPABILITIES = tuple(dict.fromkeys(capability for capability, _, _ in _BUILT_IN))
+FILE_CAPABILITIES = {
+    "file_read": Operation.READ,
+    "file_write": Operation.WRITE,
+    "file_delete": Operation.DELETE,
+    "file_list": Operation.LIST,
+}
+HTTP_METHOD_EFFECTS = {
+    **dict.fromkeys(("GET", "HEAD", "OPTIONS"), Effect.READ_ONLY),
+    "PUT": Effect.IDEMPOTENT_WRITE,
+    **dict.fromkeys(("POST", "PATCH"), Effect.NON_IDEMPOTENT_WRITE),
+    "DELETE": Effect.DESTRUCTIVE,
+}
+
+_VERBS = {
+    Operation.READ: "read get view cat open load show search grep head tail stat upload attach send copy cp",
+    Operation.WRITE: "write create save edit editor append update put patch mkdir touch replace insert "
+    "modify overwrite chmod chown truncate download store",
+    Operation.DELETE: "delete remove rm rmdir unlink trash erase purge wipe move mv rename",
+    Operation.LIST: "list listing listdir ls readdir tree glob find",
+    Operation.EXECUTE: "execute exec run launch spawn",
+}
+VERB_OPERATIONS = {verb: operation for operation, verbs in _VERBS.items() for verb in verbs.split()}
+_MOVES = {"move", "mv", "rename"}
+_TRANSFERS = _MOVES | {"copy", "cp", "sync", "link", "symlink"}
+_FILE_WORDS = {
+    "file",
+    "files",
+    "dir",
+    "directory",
+    "fs",
+    "filesystem",
+    "path",
+    "cp",
+    "mv",
+    "rm",
+    "ls",
+    "glob",
+}
+_SHELL_WORDS = {"shell", "bash", "sh", "zsh", "terminal", "command", "cmd", "exec"}
+_HTTP_WORDS = {"http", "fetch", "curl", "url", "web"}
+_ARGUMENT_KINDS = (*Operation, "url", "command", "text")
+
+
+@dataclass(frozen=True, slots=True)
+class Tool:
+    name: str  # case-folded, as is the capability
+    capability: str
+    effect: Effect | None = None  # built in
+    operations: tuple[
+        Operation, ...
+    ] = ()  # on a path that is neither source nor destination; empty if unknown
+    handles_files: bool = False
+    transfers: bool = False
+    moves: bool = False
+    runs_commands: bool = False
+    http_method: str = "GET"  # when its arguments give none
+    declared: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # argument → kinds, from a mapping
+
+
+def words_of(name: str) -> list[str]:
+    """`mcp__fs__readFile` and `targetURLs` fall apart where a reader would part them."""
+    return [word.lower() for word in re.findall(r"[A-Z]{2,}s(?![a-z])|[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)]
+
+
+class Toolbox:
+    def __init__(self, mappings: Value | None) -> None:
+        self._mappings: dict[str, tuple[str | None, dict[str, tuple[str, ...]]]] = {}
+        for name, value in (mappings.members() if mappings else {}).items():
+            if name.casefold() in self._mappings or re.search(r"[*?]", name):
+                raise value.error("a mapping names one tool, once, with no wildcard; letter case is ignored")
+            self._mappings[name.casefold()] = _read_mapping(value)
+        self.named = lru_cache(REMEMBERED_ANSWERS)(self._describe)
+
+    def _describe(self, written: str) -> Tool:
+        name = written.strip().casefold()
+        usual, effect = _ADAPTER.get(name, (name, None))
+        mapped, declared = self._mappings.get(name, (None, {}))
+        tool = Tool(name, mapped or usual, effect if mapped in (None, usual) else None, declared=declared)
+        if operation := FILE_CAPABILITIES.get(tool.capability):
+            return replace(tool, operations=(operation,), handles_files=True)
+        if tool.capability in CAPABILITIES:
+            return replace(tool, runs_commands=tool.capability == SHELL)
+        return _guessed(tool, words_of(written.rpartition("__")[2]), set(words_of(written)))
+
+    def called(self, written: str, arguments: object) -> Tool:
+        """`apply_patch_call` is the one tool whose capability depends on its arguments."""
+        tool = self.named(written)
+        if (
+            tool.name == "apply_patch_call"
+            and isinstance(arguments, dict)
+            and arguments.get("type") == "delete_file"
+        ):
+            return replace(
+                tool, capability="file_delete", effect=Effect.DESTRUCTIVE, operations=(Operation.DELETE,)
+            )
+        return tool
+
+
+def _read_mapping(value: Value) -> tuple[str | None, dict[str, tuple[str, ...]]]:
+    if not isinstance(value.content, dict):
+        return value.name().casefold(), {}
+    fields = value.fields(keys("capability", *_ARGUMENT_KINDS))
+    capability = fields.pop("capability", None)
+    declared: dict[str, tuple[str, ...]] = {}
+    for kind, arguments in fields.items():
+        for argument in arguments.one_or_more():
+            declared[argument.text()] = (*declared.get(argument.text(), ()), kind)
+    return capability.name().casefold() if capability else None, declared
+
+
+def _guessed(tool: Tool, own_words: list[str], all_words: set[str]) -> Tool:
+    operations = dict.fromkeys(VERB_OPERATIONS[word] for word in own_words if word in VERB_OPERATIONS)
+    if (
+        "and" not in own_words
+        and "or" not in own_words
+        and Operation.LIST in operations
+        and len(operations) > 1
+    ):
+        operations.pop(Operation.READ if Operation.READ in operations else Operation.LIST)
+    if Operation.EXECUTE in operations and all_words.isdisjoint({"file", "script", "binary", "program"}):
+        del operations[Operation.EXECUTE]  # `run_tests` reads the path that it is given
+    methods = [word.upper() for word in own_words if word.upper() in HTTP_METHOD_EFFECTS]
+    return replace(
+        tool,
+        operations=tuple(operations),
+        handles_files=not all_words.isdisjoint(_FILE_WORDS),
+        transfers=not all_words.isdisjoint(_TRANSFERS),
+        moves=not all_words.isdisjoint(_MOVES),
+        runs_commands=not all_words.isdisjoint(_SHELL_WORDS),
+        http_method=methods[0] if methods and not all_words.isdisjoint(_HTTP_WORDS) else "GET",
+    )
