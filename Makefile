@@ -2,7 +2,7 @@
 # To choose the interpreter, set PYTHON. To pass options to pytest, set PYTEST_ARGS.
 
 BIN := .venv/bin
-PIP_INSTALL := -m pip install --quiet --disable-pip-version-check
+PIP_INSTALL := -m pip install -qq --disable-pip-version-check
 CONFORMANCE := @modelcontextprotocol/conformance@0.2.0-alpha.12
 
 .PHONY: demo test lint bench old-maf conformance-suite

@@ -18,9 +18,18 @@ class Refused(Exception):
 class TransportFailure(Exception):
     """The peer or server failed us. The message is fit for the app and the log."""
 
+    consequence = "The call may have run."
+
+    @property
+    def explanation(self) -> str:
+        """What the app, or its model, is told."""
+        return f"npamp-guard: {str(self).rstrip('.')}. {self.consequence}"
+
 
 class NotDelivered(TransportFailure):
     """The server certainly never got the request."""
+
+    consequence = "The call did not run."
 
 
 class CutShort(TransportFailure):

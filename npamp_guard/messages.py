@@ -80,6 +80,7 @@ class Stream(typing.Protocol):
 class SocketMessage:
     data: str | bytes
     label: Effect | None = None
+    oversize: bool = False  # if so, `data` is only its two ends
 
 
 class Socket(typing.Protocol):
@@ -120,6 +121,7 @@ class Delivery:
     caller: str | None = None  # inbound: the authenticated name of the peer or proxy user
     traceparent: str = ""  # the sending guard's span
     tracestate: str = ""
+    reverse_base: str | None = None  # inbound: the reverse listener's origin, as the app wrote it
 
 
 type Hop = Callable[[Delivery], Awaitable[Response]]

@@ -1,21 +1,38 @@
-"""The buffer between a callback that receives a body and a task that reads it."""
+"""Bodies in flight: the buffer between a callback and a reader, and the tasks that move them."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
+from typing import Any
 
 from npamp_guard.errors import CutShort
 from npamp_guard.messages import Stream
 
+HIGH_WATER_BYTES = 256 << 10  # that a pipe holds before its feeder waits
+
+_running: set[asyncio.Task[Any]] = set()  # the loop itself holds tasks only weakly
+
+
+def start_now[T](work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+    """A task that has already begun, so its `finally` blocks run however early it is cancelled."""
+    task = asyncio.Task(work, loop=asyncio.get_running_loop(), eager_start=True)
+    if not task.done():
+        _running.add(task)
+        task.add_done_callback(_running.discard)
+    return task
+
 
 class Pipe:
-    """A `Stream` that is fed from outside. The feeder bounds it, by `buffered` and `on_read`."""
+    """A `Stream` that is fed from outside. The feeder bounds it, by `room` or `on_read`."""
 
-    def __init__(self, on_read: Callable[[int], None], on_abandon: Callable[[], None]) -> None:
+    def __init__(
+        self, on_read: Callable[[int], object] | None = None, on_abandon: Callable[[], object] | None = None
+    ) -> None:
         self._on_read = on_read
         self._on_abandon = on_abandon
         self._chunks: list[bytes] = []
         self._failure: Exception | None = None
         self._changed = asyncio.Event()
+        self._room: asyncio.Event | None = None
         self.buffered = 0
         self.ended = False
 
@@ -32,6 +49,12 @@ class Pipe:
             self._failure = failure
             self._changed.set()
 
+    async def room(self) -> None:
+        """Wait while the reader is behind."""
+        while self.buffered > HIGH_WATER_BYTES and not self.ended:
+            self._room = asyncio.Event()
+            await self._room.wait()
+
     def whole(self) -> bytes | None:
         """The rest of the body, if all of it is here already."""
         return self._take() if self.ended and self._failure is None else None
@@ -47,15 +70,31 @@ class Pipe:
     def close(self) -> None:
         if not self.ended:
             self.end(CutShort("the reader left"))
-            self._on_abandon()
+            self._wake_feeder()
+            if self._on_abandon is not None:
+                self._on_abandon()
 
     def _take(self) -> bytes:
         data = b"".join(self._chunks)
         self._chunks.clear()
         self.buffered = 0
-        if data:
+        self._wake_feeder()
+        if data and self._on_read is not None:
             self._on_read(len(data))
         return data
+
+    def _wake_feeder(self) -> None:
+        if self._room is not None:
+            self._room.set()
+
+
+def as_stream(body: bytes | Stream) -> Stream:
+    if not isinstance(body, bytes):
+        return body
+    pipe = Pipe()
+    pipe.feed(body)
+    pipe.end()
+    return pipe
 
 
 async def read_up_to(body: bytes | Stream, limit: int) -> bytes | None:

@@ -30,18 +30,18 @@ def command(
     """Draw the latest run's calls as a waterfall, from the audit log."""
     path = log_path(log, config)
     with reading(path, "Reading", passes=1 if wanted else 2) as (reader, _):
-        wanted = wanted or _latest(reader.records())
-        rows = waterfall(_records_of(wanted, reader.records())) if wanted else []
+        chosen = wanted or _latest(reader.records())
+        rows = waterfall(_records_of(chosen, reader.records()))
     if not rows:
         raise InputError(f"{path} has no calls" + (f" of `{printable(wanted)}`" if wanted else " yet"))
-    _draw(printable(wanted or ""), rows)
+    _draw(printable(chosen or "unnamed session"), rows)
 
 
-def _latest(records: Iterable[Record]) -> str | None:
-    latest = None
+def _latest(records: Iterable[Record]) -> str:
+    latest = ""
     for record in records:
         if record["kind"] == "decision":
-            latest = record.get("run") or record["session"] or record["trace_id"]
+            latest = record.get("run") or record["session"]
     return latest
 
 
@@ -51,16 +51,17 @@ def _records_of(wanted: str, records: Iterable[Record]) -> Iterator[Record]:
     for record in records:
         if record["kind"] == "outcome" and span_of(record) in calls:
             calls[span_of(record)].append(record)
-        elif record["kind"] == "decision" and (
-            record["session"] == wanted
-            or record.get("run", "").startswith(wanted)
-            or record["trace_id"].startswith(wanted.lower())
-        ):
+        elif record["kind"] == "decision" and _belongs(record, wanted):
             calls.setdefault(span_of(record), []).append(record)
             if len(calls) > WATERFALL_CALLS:
                 del calls[next(iter(calls))]
     for call in calls.values():
         yield from call
+
+
+def _belongs(decision: Record, wanted: str) -> bool:
+    ids = (decision.get("run", ""), decision["trace_id"])
+    return decision["session"] == wanted or any(wanted and each.startswith(wanted) for each in ids)
 
 
 def _draw(name: str, rows: list[Row]) -> None:

@@ -16,6 +16,7 @@ CHECKPOINT_SECONDS = 5
 LOCK_SECONDS = 1  # for another process that shares the log to finish a record
 BACKLOG_RECORDS = 10_000  # outcomes and events that wait for an unwritable log
 BUSY_RECORDS = 100  # between two ticks, from which outcomes wait for the next decision and share its write
+ROTATE_AGAIN_SECONDS = 60  # after a rotation has failed
 CACHE_ENTRIES = 2048
 
 # Reading it.
@@ -25,5 +26,5 @@ WATERFALL_CALLS = 10_000
 # Telemetry.
 LABEL_VALUES = 200  # of one label that traffic can choose
 SERIES = 2000  # of one metric
-FLUSH_SECONDS = 2  # at exit, for a collector that has given no trouble
 COMPLAINT_SECONDS = 60  # between two warnings about the collector
+FLUSH_SECONDS = 2  # at exit, for a collector that has given no trouble

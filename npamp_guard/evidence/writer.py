@@ -45,6 +45,7 @@ class AuditLog:
         self._name = str(self.path)
         self._identity = identity
         self._rotate_bytes = rotate_bytes
+        self._rotate_again_at = 0.0
         self._on_written = on_written
         self._head = GENESIS
         self._signed_seq = 0
@@ -119,7 +120,7 @@ class AuditLog:
                 if found is None or found.st_size != self._size:
                     self._catch_up()
                 if self._size >= self._rotate_bytes:
-                    self._rotate()
+                    self._try_to_rotate()
                 self._write_backlog(*entries)
                 if checkpoint:
                     self._checkpoint(checkpoint)
@@ -178,6 +179,16 @@ class AuditLog:
 
     def _draft(self) -> Path:
         return self.path.with_name(f".{self.path.name}.new")
+
+    def _try_to_rotate(self) -> None:
+        """A log that can still be written is no reason to refuse calls, however long it has grown."""
+        if time.monotonic() < self._rotate_again_at:
+            return
+        try:
+            self._rotate()
+        except OSError as error:
+            self._rotate_again_at = time.monotonic() + limits.ROTATE_AGAIN_SECONDS
+            logger.error("The audit log %s cannot be rotated: %s", self.path, error.strerror)
 
     def _rotate(self) -> None:
         """At no moment is the path missing or the chain broken, wherever a crash falls."""
@@ -243,12 +254,12 @@ class AuditLog:
             self._begin_file(moved_to)
             return
         known = self._head if self._size >= 0 else max(self._head, self._noted_head(last, bool(fragment)))
-        if known > last:
-            # Going on from what is known leaves a gap that `verify` reports for ever.
+        if known.seq > last.seq:
             logger.error(
                 "Records %d to %d were cut from the audit log %s.", last.seq + 1, known.seq, self.path
             )
-        self._size, self._head = size, known if known.seq > last.seq else last
+        # Going on from what is known leaves a break that `verify` reports for ever.
+        self._size, self._head = size, known if known.seq >= last.seq else last
 
     def _begin_file(self, moved_to: str | None) -> None:
         self._size = 0
@@ -265,7 +276,7 @@ class AuditLog:
 
     def _mend(self, last: Head | None, fragment: bytes, size: int) -> tuple[Head | None, int]:
         """Ends a record that lacks only its newline. Anything less moves into a `torn` record."""
-        if whole := chain.head_of(fragment):
+        if (whole := chain.head_of(fragment)) and chain.parse(fragment):
             os.write(self._fd, b"\n")
             return whole, size + len(fragment) + 1
         os.ftruncate(self._fd, size)
@@ -299,7 +310,7 @@ def _tail(fd: int, path: Path) -> tuple[Head | None, bytes]:
     size = os.fstat(fd).st_size
     for window in (_USUAL_TAIL_BYTES, 2 * limits.LINE_BYTES):
         *lines, fragment = os.pread(fd, window, max(0, size - window)).split(b"\n")
-        for line in reversed(lines):
+        for line in reversed(lines[size > window :]):  # The window may begin inside a line.
             if head := chain.head_of(line.strip()):
                 return head, fragment
             chain.refuse_newer(chain.parse(line), path)

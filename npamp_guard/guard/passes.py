@@ -37,13 +37,17 @@ def _without_round(params: object) -> object:
     return {k: v for k, v in params.items() if k not in ("_meta", "requestState", "inputResponses")}
 
 
-def _queue(call: Call, side: Side, by: Side, session: str, *, any_server: bool = False) -> str:
+def _queue(call: Call, side: Side, by: Side, session: str) -> str:
     # A model's reply does not say which server the app will send the call to.
-    server = "" if any_server or call.origin is Origin.MODEL else call.server
+    server = "" if call.origin is Origin.MODEL else call.server
     if by is side:
-        return key("again", side, session, server, _fingerprint(call))
+        return _own_queue(side, session, server, _fingerprint(call))
     # The two sides name a session differently, and see the call in the same form.
     return key("across", side, call.origin, server, _fingerprint(call))
+
+
+def _own_queue(side: Side, session: str, server: str, fingerprint: str) -> str:
+    return key("again", side, session, server, fingerprint)
 
 
 class Passes:
@@ -60,13 +64,15 @@ class Passes:
         """Only an MCP request repeats what this side has seen: a model's reply is always a new call."""
         if call.protocol is not Protocol.MCP or call.origin is not Origin.APP:
             return None
-        from_a_round = await self._take(_queue(call, side, side, session))
-        return from_a_round or await self._take(_queue(call, side, side, session, any_server=True))
+        fingerprint = _fingerprint(call)
+        return await self._take(
+            *(_own_queue(side, session, server, fingerprint) for server in (call.server, ""))
+        )
 
     async def take_from_other_side(self, call: Call, side: Side) -> Pass | None:
         other = Side.INGRESS if side is Side.EGRESS else Side.EGRESS
         return await self._take(_queue(call, side, other, ""))
 
-    async def _take(self, queue: str) -> Pass | None:
-        stored = await self._store.pop(queue)
+    async def _take(self, *queues: str) -> Pass | None:
+        stored = await self._store.pop(*queues)
         return None if stored is None else Pass(**json.loads(stored))

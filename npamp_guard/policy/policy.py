@@ -63,7 +63,7 @@ class Policy:
         self.sections = tuple(given)
         self.anchors = anchors
         self._own_paths = own_paths
-        self._toolbox = Toolbox(extension.fields.get("tool_mappings"))
+        self.toolbox = Toolbox(extension.fields.get("tool_mappings"))
         self._effects = Effects(extension)
         self._waivers = Waivers(extension)
         self._filesystem = Filesystem(given[Title.FILESYSTEM], anchors) if Title.FILESYSTEM in given else None
@@ -138,7 +138,7 @@ class Policy:
         return self._effects.always_denies(case.facts, named=standing.named)
 
     def _open(self, call: Call, *, traced: bool = False) -> _Case:
-        tool = None if call.tool is None else self._toolbox.called(call.tool, call.arguments)
+        tool = None if call.tool is None else self.toolbox.called(call.tool, call.arguments)
         effect = call.effect
         has_built_in_effect = tool is not None and tool.effect is not None and call.origin is Origin.MODEL
         footprint = self._trace(call, tool) if traced or has_built_in_effect else None
@@ -253,7 +253,8 @@ class Policy:
             _destinations(case),
             self._waivers.detectors_for(case.facts),
             # The app runs a local tool with the arguments that the model gave. An MCP call comes past again.
-            can_redact=call.origin is Origin.APP or bool(call.server and call.basis is not Basis.UNLISTED),
+            can_redact=call.origin is Origin.APP
+            or bool(call.server and case.tool and case.tool.effect is None),
         )
 
 

@@ -37,11 +37,10 @@ FILE_CAPABILITIES = {
     "file_delete": Operation.DELETE,
     "file_list": Operation.LIST,
 }
-HTTP_METHOD_EFFECTS = {
+HTTP_METHOD_EFFECTS = {  # NPAMP-CC-HTTP §8.1
     **dict.fromkeys(("GET", "HEAD", "OPTIONS"), Effect.READ_ONLY),
-    "PUT": Effect.IDEMPOTENT_WRITE,
+    **dict.fromkeys(("PUT", "DELETE"), Effect.IDEMPOTENT_WRITE),
     **dict.fromkeys(("POST", "PATCH"), Effect.NON_IDEMPOTENT_WRITE),
-    "DELETE": Effect.DESTRUCTIVE,
 }
 
 _VERBS = {
@@ -103,6 +102,14 @@ class Toolbox:
                 raise value.error("a mapping names one tool, once, with no wildcard; letter case is ignored")
             self._mappings[name.casefold()] = _read_mapping(value)
         self.named = lru_cache(REMEMBERED_ANSWERS)(self._describe)
+
+    def by_capability(self) -> dict[str, list[str]]:
+        """The names that are built in or mapped."""
+        built_in = {name.casefold(): name for _, _, names in _BUILT_IN for name in names.split()}
+        found: dict[str, list[str]] = {}
+        for name in {**built_in, **self._mappings}:
+            found.setdefault(self.named(name).capability, []).append(built_in.get(name, name))
+        return found
 
     def _describe(self, written: str) -> Tool:
         name = written.strip().casefold()

@@ -15,7 +15,7 @@ from pydantic import (
     model_validator,
 )
 
-from npamp_guard.settings.peers import AdmittedPeer, Backends, DialledPeer, LinkSettings
+from npamp_guard.settings.peers import AdmittedPeers, Backends, DialledPeers, LinkSettings
 from npamp_guard.settings.values import Address, FilePath, HttpUrl, Listen, Secret, Section
 
 DEFAULT_FOLDER = ".npamp-guard"
@@ -52,7 +52,6 @@ class Price(Section):
 class Reverse(Section):
     listen: Listen
     to: HttpUrl
-    keep_host: bool | None = None  # by default, kept when `to` is a loopback address
 
     @field_validator("to")
     @classmethod
@@ -72,7 +71,7 @@ class Ingress(Section):
     reverse: tuple[Reverse, ...] = ()
     transparent: Listen | None = None
     clients: tuple[Client, ...] = ()
-    peers: tuple[DialledPeer, ...] = ()
+    peers: DialledPeers = ()
 
     @model_validator(mode="after")
     def _strangers_need_credentials(self) -> Self:
@@ -84,7 +83,7 @@ class Ingress(Section):
 
 class Egress(Section):
     listen: Listen = Address("127.0.0.1", 7443)
-    peers: tuple[AdmittedPeer, ...] = ()
+    peers: AdmittedPeers = ()
     upstreams: tuple[str, ...] = ()
     backends: Backends = Field(default_factory=Backends)
 
@@ -94,7 +93,9 @@ class Outbound(Section):
 
     proxy: HttpUrl | None = None
     proxy_credentials: Secret | None = None  # `user:password`
+    no_proxy: tuple[str, ...] = ()  # hosts and domains that are reached directly
     ca: FilePath | None = None  # trusted as well as the usual roots
+    internal: tuple[str, ...] = ()  # link-local addresses and own listeners that may be reached
 
 
 class Console(Section):

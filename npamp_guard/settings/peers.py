@@ -1,35 +1,130 @@
-"""The keys that describe N-PAMP peers, and the backends that serve standard ones."""
+"""The keys that describe N-PAMP peers, and the backends that serve standard ones. See docs/peers.md."""
 
-from typing import Literal
+import re
+from collections.abc import Hashable, Iterable
+from typing import Annotated, Literal, Self
+from urllib.parse import urlsplit
 
-from npamp_guard.settings.values import HttpUrl, PublicKey, Section
+from pydantic import AfterValidator, ByteSize, Field, NonNegativeFloat, PositiveFloat, model_validator
+
+from npamp_guard.settings.values import Address, HttpUrl, PublicKey, Secret, Section
+
+GUARD_KEEPALIVE_SECONDS = 1.0
+
+type Experiment = Literal["agui", "opaque"]
+
+
+def peer_address(url: str) -> Address:
+    """`npamp://HOST:PORT`. The scheme has no default port."""
+    expected = ValueError("expected npamp://HOST:PORT, such as npamp://127.0.0.1:7443")
+    try:
+        parts = urlsplit(url.strip())
+        port = parts.port
+    except ValueError:
+        raise expected from None
+    if parts.scheme != "npamp" or not parts.hostname or not port or "@" in parts.netloc:
+        raise expected
+    if any(part.strip("/") for part in parts[2:]):
+        raise expected
+    return Address(parts.hostname, port)
 
 
 class Peer(Section):
     key: PublicKey
     kind: Literal["guard", "standard"] = "guard"
+    carries: tuple[Experiment, ...] = ()  # the agreement that NPAMP-REG §7.1 asks for
+    protocol_id_octets: Literal[1, 2] = 1
+    # Both are on toward a guard and off toward a standard peer, because upstream's SDK closes on them.
+    flow_control: bool | None = None
+    keepalive_seconds: NonNegativeFloat | None = None  # 0 is off
+
+    @property
+    def uses_flow_control(self) -> bool:
+        return self.kind == "guard" if self.flow_control is None else self.flow_control
+
+    @property
+    def keepalive(self) -> float | None:
+        if self.keepalive_seconds is None:
+            return GUARD_KEEPALIVE_SECONDS if self.kind == "guard" else None
+        return self.keepalive_seconds or None
 
 
 class DialledPeer(Peer):
     """An entry of `ingress.peers`."""
 
-    url: str
-    routes: tuple[str, ...] = ("**",)
+    url: Annotated[str, AfterValidator(lambda url: f"npamp://{peer_address(url)}")]
+    name: Annotated[str, Field(min_length=1)] | None = None
+    routes: Annotated[tuple[str, ...], Field(min_length=1)] = ("**",)
+
+    @property
+    def address(self) -> Address:
+        return peer_address(self.url)
 
 
 class AdmittedPeer(Peer):
-    """An entry of `egress.peers`."""
+    """An entry of `egress.peers`. Two may share a name, which is how a key is rotated."""
 
-    name: str
+    name: Annotated[str, Field(min_length=1)]
+
+
+def _once_each(identities: Iterable[Hashable], what: str) -> None:
+    first: dict[Hashable, int] = {}
+    for number, identity in enumerate(identities, start=1):
+        if first.setdefault(identity, number) != number:
+            raise ValueError(f"entries {first[identity]} and {number} have the same {what}")
+
+
+def _distinct_dialled(peers: tuple[DialledPeer, ...]) -> tuple[DialledPeer, ...]:
+    _once_each(((peer.url, peer.key) for peer in peers), "url and key")
+    return peers
+
+
+def _distinct_admitted(peers: tuple[AdmittedPeer, ...]) -> tuple[AdmittedPeer, ...]:
+    _once_each((peer.key for peer in peers), "key")
+    return peers
+
+
+DialledPeers = Annotated[tuple[DialledPeer, ...], AfterValidator(_distinct_dialled)]
+AdmittedPeers = Annotated[tuple[AdmittedPeer, ...], AfterValidator(_distinct_admitted)]
+
+
+class Backend(Section):
+    """Where a standard peer's frames go: a plain URL, or one with credentials."""
+
+    url: HttpUrl
+    bearer: Secret | None = None  # sent as `Authorization: Bearer …`
+    headers: dict[str, Secret] = Field(default_factory=dict)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _plain_url(cls, value: object) -> object:
+        return {"url": value} if isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _usable(self) -> Self:
+        if "@" in urlsplit(self.url).netloc:
+            raise ValueError("give credentials under `bearer` or `headers`, not in the URL")
+        if not re.fullmatch(r"[!-~]+", self.url):
+            raise ValueError("the URL must be ASCII with no spaces; percent-encode the rest")
+        if not all(re.fullmatch(r"[A-Za-z0-9_-]+", name) for name in self.headers):
+            raise ValueError("a key of `headers` is not the name of an HTTP header")
+        names = [name.lower() for name in self.headers] + (["authorization"] if self.bearer else [])
+        if len(set(names)) != len(names):
+            raise ValueError("a header is given twice (`bearer` is the Authorization header)")
+        return self
 
 
 class Backends(Section):
-    mcp: HttpUrl | None = None
-    a2a: HttpUrl | None = None
-    http: HttpUrl | None = None
+    mcp: Backend | None = None
+    a2a: Backend | None = None
+    http: Backend | None = None
+    agui: Backend | None = None
+    opaque: Backend | None = None
 
 
 class LinkSettings(Section):
     """The `link` section: what holds for every association."""
 
     log_frames: bool = False
+    dial_seconds: PositiveFloat = 3  # to connect, shake hands and exchange the link's greeting
+    window_bytes: Annotated[ByteSize, Field(ge=1024)] = ByteSize(256 << 10)  # unread, of each stream

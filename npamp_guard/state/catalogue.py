@@ -2,6 +2,7 @@
 
 import asyncio
 import difflib
+import functools
 import hashlib
 import json
 import logging
@@ -89,6 +90,12 @@ def _lines(definition: Definition) -> list[str]:
     return json.dumps(json.loads(definition.text), indent=2).splitlines()
 
 
+@functools.lru_cache(maxsize=1024)
+def _effect_cell(server: str, name: str) -> Cell:
+    return _effects_of(name), json.dumps(server)
+
+
+@functools.lru_cache(maxsize=1024)
 def _known(server: str, name: str, summary: str) -> KnownTool:
     effect, basis = summary.split()
     return KnownTool(server, name, Effect(int(effect)), Basis(basis))
@@ -97,7 +104,7 @@ def _known(server: str, name: str, summary: str) -> KnownTool:
 def _cells(server: str, name: str, pin: Pin | None) -> dict[Cell, str | None]:
     return {
         (_pins_of(server), json.dumps(name)): pin.dumps() if pin else None,
-        (_effects_of(name), json.dumps(server)): f"{pin.effect.value} {pin.basis}" if pin else None,
+        _effect_cell(server, name): f"{pin.effect.value} {pin.basis}" if pin else None,
     }
 
 
@@ -111,15 +118,17 @@ def _definitions(tools: Iterable[Any]) -> dict[str, Definition]:
 
 
 class Catalogue:
-    """Nothing is cached, so what one process learns holds for the very next call on any other."""
+    """Every lookup asks the store, so what one process learns holds for the next call on any other."""
 
     def __init__(self, store: Store) -> None:
         self._store = store
 
     async def lookup(self, server: str, name: str) -> KnownTool | None:
-        for summary in (await self._store.read(_effects_of(name), (json.dumps(server),))).values():
-            return _known(server, name, summary)
-        return None
+        if len(name) > limits.MAX_NAME_CHARS or len(server) > limits.MAX_SERVER_CHARS:
+            return None
+        table, field = _effect_cell(server, name)
+        summary = (await self._store.read(table, (field,))).get(field)
+        return None if summary is None else _known(server, name, summary)
 
     async def named(self, name: str) -> list[KnownTool]:
         found = await self._store.read(_effects_of(name))

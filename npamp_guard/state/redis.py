@@ -76,8 +76,12 @@ redis.call('ZADD', KEYS[1], now + ARGV[2], ARGV[1])
 keep(KEYS[1], tonumber(ARGV[2]))
 """
 _POP = f"""{_CLOCK}
-redis.call('ZREMRANGEBYSCORE', KEYS[1], 0, now)
-return redis.call('ZPOPMIN', KEYS[1])[1] or ''
+for _, queue in ipairs(KEYS) do
+  redis.call('ZREMRANGEBYSCORE', queue, 0, now)
+  local member = redis.call('ZPOPMIN', queue)[1]
+  if member then return member end
+end
+return ''
 """
 
 
@@ -178,8 +182,8 @@ class RedisStore:
         # A sorted set would merge equal values, so each gets a unique prefix.
         await self._script(_PUSH, [_QUEUE + queue], f"{secrets.token_hex(8)} {value}", _milliseconds(ttl))
 
-    async def pop(self, queue: str) -> str | None:
-        member = await self._script(_POP, [_QUEUE + queue])
+    async def pop(self, *queues: str) -> str | None:
+        member = await self._script(_POP, [_QUEUE + queue for queue in queues])
         return str(member).partition(" ")[2] if member else None
 
     async def ping(self) -> None:

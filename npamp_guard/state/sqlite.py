@@ -186,18 +186,24 @@ class SqliteStore:
             lambda now: self._db.execute("INSERT INTO queued VALUES (?, ?, ?)", (queue, value, now + ttl))
         )
 
-    async def pop(self, queue: str) -> str | None:
-        oldest = "SELECT rowid, value FROM queued WHERE queue = ? AND expires > ? ORDER BY expires LIMIT 1"
-
-        def take(now: float) -> str | None:
-            for rowid, value in self._db.execute(oldest, (queue, now)).fetchall():
-                self._db.execute("DELETE FROM queued WHERE rowid = ?", (rowid,))
-                return str(value)
+    async def pop(self, *queues: str) -> str | None:
+        def first(now: float) -> tuple[int, str] | None:
+            oldest = (
+                "SELECT rowid, value FROM queued WHERE queue = ? AND expires > ? ORDER BY expires LIMIT 1"
+            )
+            for queue in queues:
+                for rowid, value in self._db.execute(oldest, (queue, now)).fetchall():
+                    return rowid, value
             return None
 
+        def take(now: float) -> str | None:
+            if (row := first(now)) is None:
+                return None
+            self._db.execute("DELETE FROM queued WHERE rowid = ?", row[:1])
+            return row[1]
+
         # Most queues are empty, and looking needs no write lock.
-        found = await self._run(lambda: self._db.execute(oldest, (queue, time.time())).fetchall())
-        return await self._write(take) if found else None
+        return await self._write(take) if await self._run(lambda: first(time.time())) else None
 
     async def ping(self) -> None:
         await self.put_note("ping", "", SWEEP_SECONDS)

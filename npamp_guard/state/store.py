@@ -55,8 +55,8 @@ class Store(Protocol):
 
     async def push(self, queue: str, value: str, ttl: float) -> None: ...
 
-    async def pop(self, queue: str) -> str | None:
-        """Take the oldest value that has not expired. No two callers get the same one."""
+    async def pop(self, *queues: str) -> str | None:
+        """Take the oldest live value of the first queue that has one. No two callers get the same."""
 
     async def ping(self) -> None: ...
 

@@ -25,7 +25,7 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _no_constant(name: str) -> None:
-    raise Ambiguous(f"{name} is not JSON")
+    raise NotJson(f"{name} is not JSON")
 
 
 _decoder = json.JSONDecoder(object_pairs_hook=_unique, parse_constant=_no_constant)
@@ -40,7 +40,7 @@ def loads(data: bytes | str) -> Any:
         raise Ambiguous(f"the JSON is nested more than {MAX_DEPTH} deep") from None
     except (UnicodeDecodeError, json.JSONDecodeError):
         raise NotJson("the body is not clean UTF-8 JSON") from None
-    except Ambiguous:
+    except (Ambiguous, NotJson):
         raise
     except ValueError:
         raise Ambiguous("a JSON number has too many digits") from None

@@ -24,6 +24,7 @@ A guard takes a second or two to start and a MAF app a few, so share them across
 | `lab.cli("audit", "verify", path)` | A finished command; it runs in `lab.folder` | lab.py |
 | `lab.mcp()` | An MCP server: `.url`, `.ran`, `.requests`, `.server` to add tools | mcp_host.py |
 | `lab.model()` | A scripted model: `.url`, `.requests`, `.turns`, `.queue(Reply(…))` | model_host.py |
+| `lab.a2a()` | A MAF agent behind A2A: `.origin`, `.requests`, `.model` | a2a_host.py |
 | `lab.raw(handler, tls=)` | An HTTP server that does just what `handler(exchange)` says | raw.py |
 | `lab.host(asgi_app)` | Any ASGI app: `.origin`, `.requests` | hosts.py |
 | `lab.relay(address)` | A TCP relay: `.captured`, `.stall()`, `.resume()`, `.cut()` | relay.py |

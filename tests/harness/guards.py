@@ -161,6 +161,10 @@ class Guard:
     def decisions(self, **wanted):
         return [record for record in self.records(**wanted) if "decision" in record]
 
+    def outcome(self, decision):
+        """The record of how that decision's call ended, once it has."""
+        return wait_for(lambda: self.records(kind="outcome", span_id=decision["span_id"]), "the outcome")[0]
+
 
 @dataclass
 class Pair:

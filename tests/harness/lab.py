@@ -87,6 +87,11 @@ class Lab(contextlib.ExitStack):
 
         return self._closing(ModelHost())
 
+    def a2a(self, card_path="/.well-known/agent-card.json"):
+        from tests.harness.a2a_host import A2aHost
+
+        return self._closing(A2aHost(self.model(), card_path))
+
     def host(self, app, port=0):
         from tests.harness.hosts import Host
 

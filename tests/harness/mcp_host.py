@@ -17,10 +17,13 @@ import asyncio
 import sys
 from typing import Annotated
 
+import anyio
 from mcp import types
 from mcp.server.mcpserver import Context, Elicit, Resolve, Sample
+from mcp.shared.message import SessionMessage
 from pydantic import BaseModel
 from starlette.responses import JSONResponse
+from starlette.websockets import WebSocket
 
 from npamp_guard.demo.notes import READ, notes_server
 from tests.harness.hosts import Host
@@ -91,18 +94,46 @@ def _before_2026(app):
     return older
 
 
+def _over_websocket(server):
+    """The transport that SDKs before version 2 had."""
+
+    async def app(scope, receive, send):
+        if scope["type"] != "websocket":
+            return
+        socket = WebSocket(scope, receive, send)
+        await socket.accept("mcp")
+        to_server, incoming = anyio.create_memory_object_stream()
+        outgoing, from_server = anyio.create_memory_object_stream()
+
+        async def answer():
+            async for reply in from_server:
+                await socket.send_text(reply.message.model_dump_json(by_alias=True, exclude_none=True))
+
+        core = server._lowlevel_server
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(answer)
+            tasks.start_soon(core.run, incoming, outgoing, core.create_initialization_options())
+            async for text in socket.iter_text():
+                await to_server.send(SessionMessage(types.jsonrpc_message_adapter.validate_json(text)))
+            tasks.cancel_scope.cancel()
+
+    return app
+
+
 class McpHost(Host):
-    """`revision` is the newest that it speaks, or `sse` for the legacy transport. `options` go to the SDK."""
+    """`revision` is the newest that it speaks, or a transport: `sse` or `websocket`. `options` are the SDK's."""
 
     def __init__(self, revision="2026-07-28", port=0, **options):
         self.ran = []  # the names of the tools that ran
         self.server = full_server(self.ran)
         if revision == "sse":
             app, path = self.server.sse_app(**options), options.get("sse_path", "/sse")
+        elif revision == "websocket":
+            app, path = _over_websocket(self.server), "/ws"
         else:
             app, path = self.server.streamable_http_app(**options), "/mcp"
         super().__init__(_before_2026(app) if revision == "2025-11-25" else app, port)
-        self.url = self.origin + path
+        self.url = f"{'ws' if revision == 'websocket' else 'http'}://{self.address}{path}"
 
     def calls(self, method="tools/call"):
         """The JSON-RPC messages of this method that arrived, whether or not a tool then ran."""

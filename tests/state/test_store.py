@@ -78,7 +78,7 @@ async def test_each_queued_value_is_taken_once_and_an_expired_one_never(connect)
     for _ in range(3):
         await one.push("q", "same value", LONG)
     await asyncio.sleep(0.1)
-    taken = await asyncio.gather(*(store.pop("q") for store in (one, other) * 4))
+    taken = await asyncio.gather(*(store.pop("empty", "q") for store in (one, other) * 4))
     assert [value for value in taken if value is not None] == ["same value"] * 3
 
 

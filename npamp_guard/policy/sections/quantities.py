@@ -51,7 +51,9 @@ def read_limits(
 
 def _read_rates(items: list[Value], facts_of: Callable[[Call], Facts]) -> tuple[RateLimit, ...]:
     entries = [item.fields(keys("id", "match", "per_minute"), required=("per_minute",)) for item in items]
-    names = [entry["id"].text() if "id" in entry else str(at) for at, entry in enumerate(entries, start=1)]
+    names = [
+        entry["id"].text() if "id" in entry else f"rates.{at}" for at, entry in enumerate(entries, start=1)
+    ]
     require_unique(list(zip(names, items, strict=True)))
     index = MatchIndex((read_match(entry.get("match"), denies=True), at) for at, entry in enumerate(entries))
 
@@ -106,7 +108,9 @@ def _optional[T](fields: dict[str, Value], key: str, read: Callable[[Value], T])
 def notices(section: Section, spending: list[Value]) -> Iterator[Notice]:
     if cost := section.fields.get("maxCostUSD"):
         yield Notice(
-            cost.place, Concern.NOTE, "cost is counted only for models with `prices` in the configuration"
+            cost.place,
+            Concern.NOTE,
+            "a call to a model with no entry under `prices` in the configuration is refused",
         )
     for item in spending:
         if scope := item.members().get("scope"):
@@ -126,9 +130,7 @@ def judge_first_call(limits: BehavioralLimits, call: Call, services: int) -> Rul
             )
     for rate in limits.rates:
         if rate.per_minute == 0 and rate.matches(call):
-            return Ruling(
-                Decision.DENY, f"rates.{rate.id}", "Its rate is 0 a minute.", f"Raise it at {rate.where}."
-            )
+            return Ruling(Decision.DENY, rate.id, "Its rate is 0 a minute.", f"Raise it at {rate.where}.")
     overspent = [limit for limit in limits.spending if _is_overspent(limit, call)]
     for action, decision in (
         (OnExceeded.BLOCK, Decision.DENY),

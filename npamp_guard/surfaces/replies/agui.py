@@ -144,7 +144,7 @@ class AguiGate(Gate):
                 call = disputed(call)
             if refusal := await self._docket.hear(call):
                 results.append(_refuse(draft, refusal))
-            elif not text.strip():
+            elif not text.strip() or draft.deltas_for_maf != draft.deltas:
                 self._unfilled_ids.add(draft.id)
         return self._backlog.release() + b"".join(results)
 

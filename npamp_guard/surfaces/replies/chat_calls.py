@@ -100,6 +100,8 @@ class Assembly:
         self._latest: dict[Hashable, Draft] = {}
 
     def add(self, fragment: Fragment) -> None:
+        if self._owners and (fragment.index is None) != (self._owners[0][0].index is None):
+            raise UnreadableReply("the reply gives an index to only some parts of its tool calls")
         place, named = (fragment.choice, fragment.index), (fragment.choice, fragment.index, fragment.id)
         draft = self._latest.get(named) or self._latest.get(place)
         # Some servers give every call the same index, or none.
@@ -117,11 +119,14 @@ class Assembly:
     def calls(self) -> dict[Draft, ToolCall]:
         calls = {draft: call for draft in self._drafts if (call := draft.call())}
         if len(self._drafts) > 1:
+            # A denied call that has no id will get one, which ends the call before it for some clients.
+            may_end_early = not all(call.id for call in calls.values())
             for group in self._rival_groups():
                 owner = next((draft for fragment, draft in group if fragment.name), None)
                 if owner is None or [fragment for fragment, _ in group] == owner.fragments:
                     continue
-                if contradicts("".join(fragment.text for fragment, _ in group), calls[owner]):
+                text = "".join(fragment.text for fragment, _ in group)
+                if contradicts(text, calls[owner], or_its_start=may_end_early):
                     calls[owner] = disputed(calls[owner])
         return calls
 

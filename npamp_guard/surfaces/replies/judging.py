@@ -54,10 +54,10 @@ def function_call(call_id: str, name: str, text: str) -> ToolCall:
     return ToolCall(call_id, name, {"raw": text}, NOT_AN_OBJECT)
 
 
-def contradicts(text: str, call: ToolCall) -> bool:
+def contradicts(text: str, call: ToolCall, *, or_its_start: bool = False) -> bool:
     """Whether a client that assembled `text` would have arguments to run, other than the call's."""
     try:
-        rival = json.loads(text)
+        rival = json.JSONDecoder().raw_decode(text.lstrip())[0] if or_its_start else json.loads(text)
     except (ValueError, RecursionError):
         return False
     return isinstance(rival, dict) and bool(rival) and _digest(rival) != _digest(call.arguments)

@@ -133,21 +133,23 @@ class ResponsesGate(Gate):
 
     async def _read_item(self, event: sse.Event, body: Item, kind: str) -> bytes:
         item, index = items.read_item(body["item"]), position(body.get("output_index"))
-        if kind == _ADDED and item.get("type") in items.NAMED:
+        is_apps = self._ownership.is_apps(item)
+        if not is_apps and item.get("type") not in items.NAMED:
+            return self._backlog.follow(event.raw)
+        if kind == _ADDED:
             self._make_room(item, index)
-        if not self._ownership.is_apps(item):
-            if item.get("type") not in items.NAMED:
-                return self._backlog.follow(event.raw)
+        if not is_apps:
             if kind == _ADDED:
                 self._remember(index, item["type"])
             return self._keep_in_place(event, body)
         if kind == _ADDED:
             draft = self._begin(index)
             draft.opening = item
-            if item["type"] in items.NAMED and (call_id := string(item.get("call_id"))):
-                self._unfilled_ids.add(call_id)
+            self._unfilled_ids.update(filter(None, [string(item.get("call_id"))]))
         else:
             draft = self._open.get(index) or self._begin(index)
+            if draft.opening is None or draft.opening.get("call_id") != item.get("call_id"):
+                self._require_own_id(item)
             draft.closing = item
             del self._open[index]
         draft.events.append(self._backlog.pin(event.raw, body))
@@ -209,9 +211,12 @@ class ResponsesGate(Gate):
                 self._unfilled_ids.discard(call.id)
         return self._backlog.release()
 
-    def _make_room(self, item: Item, index: int | None) -> None:
+    def _require_own_id(self, item: Item) -> None:
         if string(item.get("call_id")) in self._unfilled_ids:
             raise UnreadableReply("the reply gives a tool call the id of one that has no arguments yet")
+
+    def _make_room(self, item: Item, index: int | None) -> None:
+        self._require_own_id(item)
         self._open.pop(index, None)  # later deltas at this index are the new call's
         if item_id := string(item.get("id")):
             self._places[item_id] = index

@@ -24,13 +24,17 @@ class ShellJudge(Judge):
         return await super().__call__(call)
 
 
+def parameters_of(call):
+    """The tools take no others."""
+    return {key: value for key, value in call.arguments.items() if key in ("command", "dry_run")}
+
+
 def pieces(rng, text):
     cuts = sorted(rng.sample(range(len(text) + 1), min(len(text), rng.randrange(3))))
     return [text[start:end] for start, end in zip([0, *cuts], [*cuts, len(text)], strict=True)]
 
 
 def chat_call(rng, index, call_id, name, text):
-    index = rng.choice([index, index, 0, None])
     return [
         *(bench.fragment(index, call_id, part) for part in rng.choice([[name], [name], pieces(rng, name)])),
         *(bench.fragment(index, rng.choice([None, call_id]), None, part) for part in pieces(rng, text)),
@@ -38,7 +42,6 @@ def chat_call(rng, index, call_id, name, text):
 
 
 def responses_call(rng, index, call_id, name, text):
-    index = rng.choice([index, index, 0])
     item = bench.function_item(name, text, call_id)
     other = bench.function_item(rng.choice([*NAMES, "policy_denied__Note"]), rng.choice(TEXTS), call_id)
     versions = zip(bench.told(item, index), bench.told(other, index), strict=True)
@@ -67,10 +70,11 @@ SCRIPTS = {  # how a call is told, a piece of text, and the end
 def unruly_stream(dialect, rng):
     """A few calls that share ids and indexes, interleaved, with events lost and repeated."""
     tell, text, end = SCRIPTS[dialect]
+    indexes = rng.choice([[0, 1, 2]] * 3 + [[0, 0, 0], [1, 0, 1], [None] * 3, [None, 1, 2]])
     calls = [
         tell(
             rng,
-            index,
+            indexes[index],
             rng.choice([f"call_{index}"] * 3 + ["call_0", ""]),
             rng.choice(NAMES),
             rng.choice(TEXTS),
@@ -108,7 +112,7 @@ async def test_no_client_assembles_a_call_that_was_not_allowed(app, dialect):
     runnable = app.call(CLIENTS, "calls_to_run", dialect=dialect, names=NAMES, streams=passed)
     assert sum(map(len, runnable)) > STREAMS / 4
     for raw, judge, calls in zip(raws, judges, runnable, strict=True):
-        allowed = [[call.name, call.arguments] for call in judge.allowed]
+        allowed = [[call.name, parameters_of(call)] for call in judge.allowed]
         allowed += [[name, {}] for name, _ in allowed]  # a client may lose all of an allowed call's arguments
         assert [call for call in calls if call not in allowed] == [], raw.decode()
 

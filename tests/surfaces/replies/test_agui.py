@@ -117,6 +117,15 @@ async def test_a_call_is_denied_when_maf_would_drop_part_of_its_arguments():
         pytest.param(
             [*asked_of_client("Shell", ""), *asked_of_client("Other", LS, "")], id="no id after one"
         ),
+        pytest.param(
+            [
+                START,
+                agui("TOOL_CALL_CHUNK", delta=LS),
+                agui("TOOL_CALL_END"),
+                *asked_of_client("Other", SECRET),
+            ],
+            id="the id of a call that is blank to MAF",
+        ),
         pytest.param([agui("TOOL_CALL_START", "a")], id="no name"),
     ],
 )

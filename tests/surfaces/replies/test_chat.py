@@ -113,6 +113,12 @@ async def test_a_call_that_would_take_anothers_arguments_in_some_client_is_denie
     assert names(await through(CHAT, Judge(), *events)) == ["Note", "policy_denied__Shell"]
 
 
+async def test_the_id_that_a_denied_call_is_given_makes_no_other_call_runnable():
+    events = (fragment(0, "a", "Shell"), fragment(1, None, "Note", SECRET), fragment(2, None, "Drop", "{}"))
+    out = await through(CHAT, Judge("Drop"), *events, *END)
+    assert names(out) == ["policy_denied__Shell", "Note", "policy_denied__Drop"]
+
+
 @pytest.mark.parametrize("text", ['{"command":"ls', '{"a":1,"a":2}', '"{}"', "[]", '{"a":NaN}', "{}{}"])
 async def test_arguments_that_are_no_clean_object_are_a_flaw(text):
     judge = Judge()
@@ -157,6 +163,7 @@ CALL = event(fragment(0, "a", "Shell", LS))
         pytest.param(event(fragment(0, "a", ["Shell"], LS)), id="name as array"),
         pytest.param(event(fragment(0, arguments=LS)), id="no name"),
         pytest.param(event(chunk({"tool_calls": [{"type": "shell", "shell": {}}]})), id="unknown kind"),
+        pytest.param(CALL + event(fragment(None, "b", "Read")), id="index missing once"),
         pytest.param(DONE + CALL, id="after the end"),
     ],
 )

@@ -210,6 +210,7 @@ BLANK = function_item("Shell", "")
         pytest.param([*told(BLANK), told(HARMFUL)[1]], id="arguments after the item"),
         pytest.param([*told(BLANK), *told(function_item("Note", SECRET), 1)], id="the id of a blank call"),
         pytest.param([told(HARMLESS)[0], {**told(HARMLESS)[1], "output_index": 1}], id="id against index"),
+        pytest.param([*told(BLANK), step("output_item.done", 1, item=SHELL)], id="the same, never added"),
         pytest.param(told(HARMLESS)[1:3], id="arguments alone"),
         pytest.param([{**told(HARMLESS)[0], "output_index": 0.0}], id="index as a fraction"),
         pytest.param([event(told(HARMLESS)[4]).replace(b'"name"', b'"Name"')], id="letter case"),

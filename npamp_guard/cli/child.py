@@ -1,0 +1,74 @@
+"""The guarded command: its environment, its signals and its exit status."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import signal
+import subprocess
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from npamp_guard.proxy.trust import ROOT_VARIABLES
+
+log = logging.getLogger(__name__)
+
+PROXY_VARIABLES = ("http_proxy", "https_proxy", "all_proxy", "ws_proxy", "wss_proxy")
+KILL_AFTER_SECONDS = 3
+NOT_FOUND, NOT_EXECUTABLE = 127, 126  # as shells report them
+
+_FROM_THE_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
+_PASSED_ON = (*_FROM_THE_KEYBOARD, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+
+
+def proxied_environment(inherited: Mapping[str, str], proxy_url: str, roots: Path) -> dict[str, str]:
+    """Clients differ in which case wins, and any `NO_PROXY` entry is a way around the guard."""
+    replaced = (*PROXY_VARIABLES, "no_proxy")
+    environment = {name: value for name, value in inherited.items() if name.lower() not in replaced}
+    environment |= {spelling: proxy_url for name in PROXY_VARIABLES for spelling in (name, name.upper())}
+    return environment | dict.fromkeys(ROOT_VARIABLES, str(roots)) | {"NODE_USE_ENV_PROXY": "1"}
+
+
+def _has_the_keyboard() -> bool:
+    with contextlib.suppress(OSError), open("/dev/tty", "rb", buffering=0) as terminal:
+        return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    return False
+
+
+class Child:
+    def __init__(self) -> None:
+        self.process: subprocess.Popen[bytes] | None = None
+
+    def start(self, command: Sequence[str], **options: Any) -> int | None:
+        """Returns an exit status if it could not be started."""
+        loop = asyncio.get_running_loop()
+        for number in _PASSED_ON:
+            if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup, which the child inherits
+                loop.add_signal_handler(number, self._pass_on, number)
+        try:
+            self.process = subprocess.Popen(command, close_fds=False, **options)
+        except OSError as error:
+            log.error("cannot run %s: %s", command[0], error.strerror)
+            return NOT_FOUND if isinstance(error, FileNotFoundError) else NOT_EXECUTABLE
+        return None
+
+    async def status(self) -> int:
+        assert self.process is not None
+        code = await asyncio.to_thread(self.process.wait)
+        return 128 - code if code < 0 else code
+
+    def terminate(self, reason: str) -> None:
+        if self.process is not None and self.process.returncode is None:
+            log.error("Ending the app: %s", reason)
+            self.end()
+
+    def end(self) -> None:
+        if self.process is not None:
+            self.process.terminate()
+            asyncio.get_running_loop().call_later(KILL_AFTER_SECONDS, self.process.kill)
+
+    def _pass_on(self, number: signal.Signals) -> None:
+        # The terminal has signalled the child too, and a second interrupt would cut its clean-up short.
+        if self.process is not None and not (number in _FROM_THE_KEYBOARD and _has_the_keyboard()):
+            self.process.send_signal(number)

@@ -1,0 +1,53 @@
+"""The options of the commands that start a guard, and the log that they write to standard error."""
+
+import logging
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from npamp_guard.settings.model import Console, Settings
+
+PolicyOption = Annotated[
+    Path | None,
+    typer.Option("--policy", metavar="FILE", help="The WARD.md to enforce.", show_default=False),
+]
+ObserveOption = Annotated[
+    bool, typer.Option("--observe", help="Enforce nothing; record what would have been refused.")
+]
+ConsoleOption = Annotated[bool, typer.Option("--console", help="Serve the web console on loopback.")]
+RecordOption = Annotated[
+    bool, typer.Option("--record-arguments", help="Put calls' arguments in the audit log, secrets masked.")
+]
+VerboseOption = Annotated[bool, typer.Option("--verbose", "-v", help="Print a line for every call.")]
+CommandArgument = Annotated[list[str], typer.Argument(metavar="-- CMD…", show_default=False)]
+
+# Everything from the command's name on belongs to the command.
+WRAPS_A_COMMAND = {"allow_interspersed_args": False}
+
+
+def with_flags(
+    settings: Settings, *, observe: bool, console: bool = False, record_arguments: bool
+) -> Settings:
+    record = settings.record.model_copy(update={"arguments": settings.record.arguments or record_arguments})
+    return settings.model_copy(
+        update={
+            "observe": settings.observe or observe,
+            "console": settings.console or (Console() if console else None),
+            "record": record,
+        }
+    )
+
+
+class _Formatter(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        level = "" if record.levelno < logging.WARNING else f"{record.levelname.lower()}: "
+        return f"npamp-guard: {level}{record.message}"
+
+
+def log_to_stderr(level: int) -> None:
+    handler = logging.StreamHandler(sys.stderr)
+    handler.setFormatter(_Formatter())
+    logging.basicConfig(handlers=[handler], level=logging.WARNING)
+    logging.getLogger("npamp_guard").setLevel(level)

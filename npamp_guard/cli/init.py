@@ -1,0 +1,70 @@
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from npamp_guard.identity import create_identity, key_text, load_identity, public_key_of
+from npamp_guard.policy import shipped_policy
+
+CONFIG_NAME = "npamp-guard.yaml"
+KEY_NAME = "identity.pem"
+
+_CONFIG = """\
+# Both sides of the guard in one process, joined by N-PAMP on loopback. To put the egress on another machine,
+# move its section there, give it a key of its own (npamp-guard keygen), and have each side pin the other's.
+version: 1
+policy: WARD.md
+identity: {key_name}
+state: .npamp-guard         # the tool catalogue, the interception CA and the audit log
+
+ingress:
+  listen: 127.0.0.1:8080    # the app's HTTP proxy
+  peers:
+    - url: npamp://127.0.0.1:7443
+      key: {key}
+      routes: ["**"]
+
+egress:
+  listen: 127.0.0.1:7443
+  peers:                    # only these keys are let in
+    - name: this-machine
+      key: {key}
+  upstreams: ["**"]         # all that it may reach: narrow it to your servers, as in "https://api.openai.com/**"
+"""
+
+
+class Preset(StrEnum):
+    DEFAULT = "default"
+    READ_ONLY = "read-only"
+    STRICT = "strict"
+
+
+def command(
+    folder: Annotated[Path, typer.Argument(help="Where to write them.")] = Path(),
+    preset: Annotated[Preset, typer.Option(help="The policy to start from.")] = Preset.DEFAULT,
+) -> None:
+    """Write a working policy, key and configuration. Files that exist are kept."""
+    folder.mkdir(parents=True, exist_ok=True)
+    key = folder / KEY_NAME
+    is_new = not key.exists()
+    identity = create_identity(key) if is_new else load_identity(key)
+    _report(key, is_new, "the guard's private key: keep it out of version control")
+    _write(folder / "WARD.md", shipped_policy(preset.value), f"the {preset} policy")
+    config = _CONFIG.format(key_name=KEY_NAME, key=key_text(public_key_of(identity)))
+    _write(folder / CONFIG_NAME, config, "for `npamp-guard serve -c`")
+    print("\nNext:  " + ("" if folder == Path() else f"cd {folder} && ") + "npamp-guard run -- python app.py")
+
+
+def _write(path: Path, text: str, purpose: str) -> None:
+    try:
+        with path.open("x", encoding="utf-8") as file:
+            file.write(text)
+    except FileExistsError:
+        _report(path, False, purpose)
+    else:
+        _report(path, True, purpose)
+
+
+def _report(path: Path, is_new: bool, purpose: str) -> None:
+    print(f"Wrote {path} ({purpose})" if is_new else f"Kept  {path}, which exists")

@@ -1,0 +1,112 @@
+import logging
+import os
+import secrets
+from pathlib import Path
+from typing import Annotated
+from urllib.parse import quote
+from urllib.request import getproxies_environment
+
+import typer
+from pydantic import ValidationError
+
+from npamp_guard.cli import guard_options as options
+from npamp_guard.cli.child import Child, proxied_environment
+from npamp_guard.cli.options import ConfigOption
+from npamp_guard.cli.tally import Tally
+from npamp_guard.errors import InputError
+from npamp_guard.proxy import launcher, trust
+from npamp_guard.proxy.doorway import Credentials
+from npamp_guard.service import embedded
+from npamp_guard.service.basics import chosen_settings, open_services
+from npamp_guard.service.sides import Sides, open_sides
+from npamp_guard.settings.model import Ingress, Outbound, Settings
+from npamp_guard.settings.values import Address
+
+CONTEXT = options.WRAPS_A_COMMAND
+DRAIN_SECONDS = 1  # the app is gone by then, so nobody waits for an answer
+
+
+def command(
+    app: options.CommandArgument,
+    policy: options.PolicyOption = None,
+    config: ConfigOption = None,
+    direct: Annotated[bool, typer.Option("--direct", help="Judge and forward, with no bridge.")] = False,
+    observe: options.ObserveOption = False,
+    console: options.ConsoleOption = False,
+    record_arguments: options.RecordOption = False,
+    verbose: options.VerboseOption = False,
+) -> None:
+    """Run a command behind the guard, and exit with its status."""
+    settings = chosen_settings(config, policy)
+    if config is not None and settings.ingress is None:
+        raise InputError(f"{config} has no `ingress` section, which `run` needs")
+    options.log_to_stderr(logging.INFO if verbose or settings.link.log_frames else logging.WARNING)
+    settings = options.with_flags(
+        settings, observe=observe, console=console, record_arguments=record_arguments
+    )
+    paired = config is None and not direct
+    raise typer.Exit(embedded.run_loop(_run(_for_one_run(settings, direct), app, config, paired, verbose)))
+
+
+def _for_one_run(settings: Settings, direct: bool) -> Settings:
+    ingress = settings.ingress or Ingress()
+    listen = ingress.listen or Address("127.0.0.1", 0)
+    return settings.model_copy(
+        update={
+            "ingress": ingress.model_copy(
+                update={"listen": listen, "peers": () if direct else ingress.peers}
+            ),
+            "egress": None if direct else settings.egress,
+            "limits": settings.limits.model_copy(update={"drain_seconds": DRAIN_SECONDS}),
+            "outbound": _with_inherited_proxy(settings.outbound),
+        }
+    )
+
+
+def _with_inherited_proxy(outbound: Outbound) -> Outbound:
+    """The app would have used the shell's proxy, so the guard does."""
+    inherited = getproxies_environment()
+    url = inherited.get("https") or inherited.get("http")
+    if outbound.proxy is not None or url is None or inherited.get("no") == "*":
+        return outbound
+    try:
+        proxy = Outbound(proxy=url if "://" in url else f"http://{url}").proxy
+    except ValidationError:
+        raise InputError("the proxy in $HTTPS_PROXY or $HTTP_PROXY is not an HTTP proxy; unset it") from None
+    direct = ("localhost", "127.0.0.1", "::1", *inherited.get("no", "").split(","))
+    return outbound.model_copy(update={"proxy": proxy, "no_proxy": direct})
+
+
+async def _run(settings: Settings, app: list[str], config: Path | None, paired: bool, verbose: bool) -> int:
+    child, tally = Child(), Tally(verbose=verbose)
+    credentials = Credentials(settings.ingress.clients if settings.ingress else ())
+    run_id = secrets.token_hex(8)
+    async with open_services(settings, run_id=run_id, terminate=child.terminate) as services:
+        services.evidence.subscribe(tally)
+        launcher.embed(settings.folder)
+        async with open_sides(services) as sides:
+            await (sides.start_loopback_pair() if paired else sides.start_as_configured())
+            await sides.start_routes_about_itself()
+            if config is not None:
+                sides.follow_peers_in(config)
+            async with embedded.listening(sides, credentials):
+                roots = trust.write_bundle(
+                    sides.scratch / "roots.pem", settings.folder / trust.CA_CERTIFICATE
+                )
+                environment = proxied_environment(os.environ, _proxy_url(sides, credentials), roots)
+                if (status := child.start(app, env=environment)) is not None:
+                    return status
+                embedded.tune_process()
+                status = await child.status()
+        tally.summarise(services.evidence.path)
+    return status
+
+
+def _proxy_url(sides: Sides, credentials: Credentials) -> str:
+    address = dict(sides.addresses)["ingress"]
+    if not credentials.are_needed_at(address):
+        return f"http://{address}"
+    name, password = sides.services.default_agent.replace(":", "-"), secrets.token_urlsafe()
+    credentials.add(name, password)
+    host = "127.0.0.1" if address.host == "0.0.0.0" else address.host
+    return f"http://{quote(name, safe='')}:{password}@{Address(host, address.port)}"

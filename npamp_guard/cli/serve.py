@@ -1,0 +1,65 @@
+import asyncio
+import logging
+import signal
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from npamp_guard.cli import guard_options as options
+from npamp_guard.cli.tally import print_decision
+from npamp_guard.proxy import launcher
+from npamp_guard.proxy.doorway import Credentials
+from npamp_guard.service import embedded, workers
+from npamp_guard.service.basics import open_services
+from npamp_guard.service.sides import Sides, open_sides
+from npamp_guard.settings.load import load_settings
+from npamp_guard.settings.model import Settings
+
+
+def command(
+    config: Annotated[Path, typer.Option("--config", "-c", metavar="FILE", help="The configuration file.")],
+    processes: Annotated[
+        int, typer.Option("--workers", min=1, max=workers.MAX_WORKERS, metavar="N", help="Processes to run.")
+    ] = 1,
+    observe: options.ObserveOption = False,
+    console: options.ConsoleOption = False,
+    record_arguments: options.RecordOption = False,
+    verbose: options.VerboseOption = False,
+) -> None:
+    """Run the ingress, the egress or both, as a configuration file describes them."""
+    settings = load_settings(config)
+    settings = options.with_flags(
+        settings, observe=observe, console=console, record_arguments=record_arguments
+    )
+    options.log_to_stderr(logging.INFO)
+
+    def work(settings: Settings, worker: int | None, on_ready: Callable[[Sides], None]) -> None:
+        embedded.run_loop(_serve(settings, config, worker, on_ready, verbose))
+
+    if processes == 1:
+        work(settings, None, Sides.announce)
+    else:
+        raise typer.Exit(workers.supervise(settings, processes, work))
+
+
+async def _serve(
+    settings: Settings, config: Path, worker: int | None, on_ready: Callable[[Sides], None], verbose: bool
+) -> None:
+    stop, shared = asyncio.Event(), worker is not None
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    credentials = Credentials(settings.ingress.clients if settings.ingress else ())
+    async with open_services(settings, worker=worker) as services:
+        if verbose:
+            services.evidence.subscribe(print_decision)
+        launcher.embed(settings.folder)
+        async with open_sides(services, reuse_port=shared) as sides:
+            await sides.start_as_configured()
+            await sides.start_routes_about_itself()
+            sides.follow_peers_in(config)
+            async with embedded.listening(sides, credentials, reuse_port=shared):
+                embedded.tune_process()
+                on_ready(sides)
+                await stop.wait()

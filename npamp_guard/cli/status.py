@@ -1,0 +1,31 @@
+import typer
+
+from npamp_guard.cli.chosen_policy import chosen_policy
+from npamp_guard.cli.guard_options import PolicyOption
+from npamp_guard.cli.options import ConfigOption, settings_or_defaults
+from npamp_guard.policy import Concern, load_policy
+from npamp_guard.text import printable
+
+
+def command(policy: PolicyOption = None, config: ConfigOption = None) -> None:
+    """Say which policy the guard would enforce here, and why."""
+    settings = settings_or_defaults(config)
+    found = chosen_policy(policy, config, settings)
+    _row("Policy", str(found.path))
+    _row("Because", found.why)
+    loaded = load_policy(found.path, home=settings.home, cwd=settings.cwd)
+    _row("Digest", loaded.digest)
+    _row("Agent", settings.agent or loaded.agent or "(not named)")
+    _row("Sections", ", ".join(loaded.sections))
+    _row("Paths", f"~ is {loaded.anchors.home}; relative ones start at {loaded.anchors.cwd}")
+    if settings.observe:
+        _row("Mode", "observe: NOTHING IS ENFORCED")
+    if concerns := sum(notice.concern is not Concern.NOTE for notice in loaded.warnings):
+        _row("Warnings", f"{concerns}; `npamp-guard check` lists them")
+    print("\nCapabilities, and the tools that have them:")
+    for capability, names in loaded.toolbox.by_capability().items():
+        print(f"  {printable(capability):15} {printable(', '.join(names), 2000)}")
+
+
+def _row(title: str, text: str) -> None:
+    typer.echo(typer.style(f"{title:10}", bold=True) + printable(text, 2000))

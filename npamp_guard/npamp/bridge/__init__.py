@@ -1,0 +1,1 @@
+"""The Bridge channel: its envelope, and one module for each carriage class. Bytes in, values out."""

@@ -1,0 +1,82 @@
+"""The addon that puts the guard's layers under every client connection, and lets mitmproxy dial nobody."""
+
+import asyncio
+from typing import Any
+
+from mitmproxy import connection, exceptions, http
+from mitmproxy.proxy import layer, server_hooks
+
+from npamp_guard.messages import Delivery
+from npamp_guard.proxy import doorway, flows, ingress
+from npamp_guard.proxy.client_layers import ClientExchange, ClientLink
+from npamp_guard.proxy.server_layers import OwnClient
+from npamp_guard.settings.model import Limits
+
+# Eager connections are made before any verdict; a rewritten Host hides what the client sent.
+REQUIRED_OPTIONS: dict[str, Any] = {
+    "connection_strategy": "lazy",
+    "keep_host_header": True,
+    "validate_inbound_headers": True,
+    "ssl_insecure": False,
+}
+
+
+class Interceptor:
+    """If any of these hooks fails, `server_connect` still stands between the app and the network."""
+
+    name = "npamp_guard"
+
+    def __init__(self, pipeline: ingress.Handler, credentials: doorway.Credentials, limits: Limits) -> None:
+        self.pipeline = pipeline
+        self.credentials = credentials
+        self.limits = limits
+        self._links: dict[str, ClientLink] = {}
+
+    def sweep(self) -> None:
+        for link in list(self._links.values()):
+            link.sweep()
+
+    async def hang_up(self) -> None:
+        for link in list(self._links.values()):
+            link.writer.close()
+            link.disconnected()
+        await asyncio.sleep(0)
+
+    def client_connected(self, client: connection.Client) -> None:
+        self._links[client.id] = ClientLink(client, self.limits, self._serve)
+
+    def client_disconnected(self, client: connection.Client) -> None:
+        if link := self._links.pop(client.id, None):
+            link.disconnected()
+
+    def next_layer(self, choice: layer.NextLayer) -> None:
+        self._links[choice.context.client.id].choose_layer(choice)
+        raise exceptions.AddonHalt  # or mitmproxy would choose, and might choose to pass bytes through
+
+    def server_connect(self, data: server_hooks.ServerConnectionHookData) -> None:
+        if not isinstance(data.client, OwnClient):
+            data.server.error = "npamp-guard: only a call with an allow verdict may reach a server"
+
+    async def http_connect(self, flow: http.HTTPFlow) -> None:
+        link = self._links[flow.client_conn.id]
+        link.user = self.credentials.user_of(flow.request)
+        if link.user is None and self.credentials.are_needed_at(link.listener):
+            request = flows.request_in(flow.request, b"", websocket=False)
+            refusal = await self.pipeline.handle(Delivery(request), None, doorway.stranger())
+            assert isinstance(refusal.body, bytes)
+            flow.response = flows.response_out(refusal.status, refusal.headers, refusal.body)
+
+    def requestheaders(self, flow: http.HTTPFlow) -> None:
+        link = self._links.get(flow.client_conn.id)
+        if link is None:
+            return
+        request = flow.request
+        if user := link.user or self.credentials.user_of(request):
+            flow.metadata[ingress.USER] = user
+        # mitmproxy buffers a body without bound. One that may be too large is counted as it comes.
+        length = request.headers.get("content-length", "")
+        if flow.response is None and not (length.isdecimal() and int(length) <= self.limits.body_bytes):
+            request.stream = True
+
+    async def _serve(self, exchange: ClientExchange) -> None:
+        await ingress.serve(self.pipeline, self.credentials, exchange)

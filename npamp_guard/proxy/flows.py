@@ -1,0 +1,80 @@
+"""Between mitmproxy's flows and the guard's own messages."""
+
+import time
+
+from mitmproxy import http
+from mitmproxy.net.http.status_codes import RESPONSES
+
+from npamp_guard.calls import Call, Verdict
+from npamp_guard.messages import Headers, Request, end_to_end, header, without
+from npamp_guard.proxy.websocket import HANDSHAKE_FIELDS
+from npamp_guard.text import printable
+
+BODILESS_STATUSES = (101, 204, 304)
+
+
+def request_in(source: http.Request, body: bytes, *, websocket: bool) -> Request:
+    data = source.data
+    headers = end_to_end(data.headers.fields)
+    if data.authority and data.authority.decode("latin-1") != header(headers, b"host"):
+        headers = ((b"Host", data.authority), *headers)  # beside another Host, this is refused
+    if source.is_http2 and len(crumbs := data.headers.get_all("cookie")) > 1:
+        headers = (
+            *without(headers, b"cookie"),
+            (b"cookie", "; ".join(crumbs).encode(errors="surrogateescape")),
+        )
+    if websocket:
+        headers = without(headers, *HANDSHAKE_FIELDS)
+    return Request(
+        method=data.method.decode("latin-1"),
+        scheme=data.scheme.decode("latin-1"),
+        host=data.host,
+        port=data.port,
+        target=data.path.decode("latin-1"),
+        headers=_measured(headers, body, chunked=b"transfer-encoding" in data.headers),
+        body=body,
+        websocket=websocket,
+    )
+
+
+def _measured(headers: Headers, body: bytes, *, chunked: bool = False) -> Headers:
+    """The length that the server is told must be that of the body that was judged."""
+    declared = header(headers, b"content-length")
+    if declared == str(len(body)) or not (body or declared or chunked):
+        return headers
+    return (*without(headers, b"content-length"), (b"Content-Length", b"%d" % len(body)))
+
+
+def request_out(request: Request, extra: Headers = (), *, absolute: bool = False) -> http.Request:
+    headers = _measured(end_to_end(request.headers), request.body)
+    if not header(headers, b"host"):
+        headers = ((b"Host", request.authority.encode()), *headers)
+    return http.Request(
+        host=request.host,
+        port=request.port,
+        method=request.method.encode("latin-1"),
+        scheme=request.scheme.encode("latin-1"),
+        authority=request.authority.encode() if absolute else b"",
+        path=request.target.encode("latin-1"),
+        http_version=b"HTTP/1.1",
+        headers=http.Headers(headers + extra),
+        content=request.body,
+        trailers=None,
+        timestamp_start=time.time(),
+        timestamp_end=time.time(),
+    )
+
+
+def response_out(status: int, headers: Headers, content: bytes | None = None) -> http.Response:
+    reason = RESPONSES.get(status, "").encode()
+    return http.Response(b"HTTP/1.1", status, reason, http.Headers(headers), content, None, time.time(), None)
+
+
+def annotate(flow: http.HTTPFlow, call: Call, verdict: Verdict) -> None:
+    """mitmweb shows the mark in its list and the comment in its own tab; both are saved with the flow."""
+    subject = printable(" ".join(filter(None, (call.protocol, call.method, call.tool))))
+    flow.comment = f"{verdict.decision} {verdict.effect}: {subject} (rule {printable(verdict.rule)})"
+    flow.marked = ":white_check_mark:" if verdict.allowed else ":no_entry:"
+    flow.metadata["npamp.effect"] = str(verdict.effect)
+    flow.metadata["npamp.decision"] = str(verdict.decision)
+    flow.metadata["npamp.rule"] = verdict.rule

@@ -1,0 +1,139 @@
+"""Serve one request from the app: through the pipeline, and its response back at the client's pace."""
+
+import asyncio
+import logging
+import typing
+from functools import partial
+
+from mitmproxy import http
+from wsproto.connection import ConnectionType
+from wsproto.frame_protocol import CloseReason
+from wsproto.utilities import generate_accept_token
+
+from npamp_guard.errors import SocketClosed, TransportFailure
+from npamp_guard.guard.pipeline import Show
+from npamp_guard.messages import Delivery, Response, Socket, Stream, header
+from npamp_guard.proxy import doorway, flows
+from npamp_guard.proxy.client_layers import ClientExchange
+from npamp_guard.proxy.websocket import UPGRADE_FIELDS, FramedSocket
+from npamp_guard.streams import Pipe, start_now
+from npamp_guard.surfaces import oversize
+from npamp_guard.surfaces.recognise import Unreadable
+
+log = logging.getLogger(__name__)
+
+USER = "npamp.user"  # in a flow's metadata: the name that its credentials proved
+
+
+class Handler(typing.Protocol):
+    async def handle(
+        self, delivery: Delivery, show: Show | None = None, problem: Unreadable | None = None
+    ) -> Response: ...
+
+
+async def serve(pipeline: Handler, credentials: doorway.Credentials, exchange: ClientExchange) -> None:
+    response = None
+    try:
+        delivery, problem = _delivery_of(exchange, credentials)
+        response = await pipeline.handle(delivery, partial(flows.annotate, exchange.flow), problem)
+        if response.socket is not None:
+            await _relay_socket(exchange, response, response.socket)
+        else:
+            await _relay_response(exchange, response)
+    except TimeoutError:
+        log.warning("A client stopped reading its response, and is dropped (`limits.stalled_seconds`)")
+        await exchange.break_off("the client stopped reading")
+        if not exchange.flow.request.is_http2:
+            exchange.link.abort()
+    except TransportFailure as failure:
+        await exchange.break_off(failure.explanation)
+    except Exception:
+        log.exception("A call failed in the listener")
+        await exchange.break_off("npamp-guard failed; its log has the details")
+    finally:
+        if response is not None:
+            response.close()
+
+
+def _delivery_of(
+    exchange: ClientExchange, credentials: doorway.Credentials
+) -> tuple[Delivery, Unreadable | None]:
+    flow, link = exchange.flow, exchange.link
+    websocket = flow.request.headers.get("upgrade", "").lower() == "websocket"
+    request = flows.request_in(flow.request, exchange.take_body(), websocket=websocket)
+    user, mode = flow.metadata.get(USER), flow.client_conn.proxy_mode.type_name
+    base = problem = None
+    try:
+        if user is None and credentials.are_needed_at(link.listener):
+            raise doorway.stranger()
+        if mode == "reverse":
+            request, base = doorway.through_reverse(
+                request, link.listener, "https" if flow.client_conn.tls else "http"
+            )
+        elif mode != "regular":
+            request = doorway.by_name(request)
+        if exchange.oversize:
+            raise Unreadable(
+                oversize.verdict(link.limits.body_bytes), oversize.voice(request.body), forwardable=False
+            )
+    except Unreadable as found:
+        problem = found
+    return Delivery(request, caller=user, reverse_base=base), problem
+
+
+async def _relay_response(exchange: ClientExchange, response: Response) -> None:
+    request, headers, body = exchange.flow.request, response.headers, response.body
+    if request.data.method == b"HEAD" or response.status in flows.BODILESS_STATUSES:
+        body = b""
+    elif request.is_http11 and not header(headers, b"content-length"):
+        headers += ((b"Transfer-Encoding", b"chunked"),)
+    head = flows.response_out(response.status, headers)
+    if isinstance(body, bytes):
+        await exchange.respond(head, body)
+    else:
+        await exchange.respond(head, None)
+        await _copy(body, exchange)
+
+
+async def _copy(body: Stream, exchange: ClientExchange) -> None:
+    while chunk := await body.read():
+        if exchange.flow.error is not None:  # killed, by an addon or in mitmweb
+            return await exchange.break_off("killed")
+        await exchange.write(chunk)
+    return await exchange.end()
+
+
+async def _relay_socket(exchange: ClientExchange, response: Response, server: Socket) -> None:
+    request: http.Request = exchange.flow.request
+    accept = generate_accept_token(request.headers.get("sec-websocket-key", "").encode("latin-1"))
+    headers = (*UPGRADE_FIELDS, (b"Sec-WebSocket-Accept", accept), *response.headers)
+    exchange.upgraded = Pipe()
+    await exchange.respond(flows.response_out(101, headers), b"")
+    app = FramedSocket(
+        ConnectionType.SERVER, exchange.upgraded, exchange.write, exchange.link.limits.body_bytes
+    )
+    closed = await relay_messages(app, server)
+    server.close(closed.code, closed.reason)
+    await app.closed(closed.code, closed.reason)
+    await exchange.end()
+
+
+async def relay_messages(app: Socket, server: Socket) -> SocketClosed:
+    """Until either end closes."""
+
+    async def pump(source: Socket, sink: Socket) -> SocketClosed:
+        try:
+            while True:
+                await sink.send(await source.receive())
+        except SocketClosed as closed:
+            return closed
+        except TimeoutError:
+            return SocketClosed(CloseReason.ABNORMAL_CLOSURE)
+
+    pumps = [start_now(pump(app, server)), start_now(pump(server, app))]
+    try:
+        done, _ = await asyncio.wait(pumps, return_when=asyncio.FIRST_COMPLETED)
+        return done.pop().result()
+    finally:
+        for task in pumps:
+            task.cancel()

@@ -1,0 +1,54 @@
+"""mitmproxy inside our own process, with only the addons that the guard needs, on sockets of our own."""
+
+import asyncio
+import logging
+import os
+from pathlib import Path
+
+from mitmproxy import ctx, master, options, platform
+from mitmproxy.addons import proxyserver, tlsconfig
+from mitmproxy.proxy.mode_servers import ServerInstance
+
+from npamp_guard.errors import InputError
+from npamp_guard.proxy.addon import REQUIRED_OPTIONS, Interceptor
+from npamp_guard.proxy.limits import LISTEN_BACKLOG
+from npamp_guard.proxy.trust import write_bundle
+from npamp_guard.settings.values import Address
+
+
+def embed(folder: Path) -> None:
+    """Makes the interception CA in `folder` if it is not there. Call it on the running loop."""
+    logging.getLogger("mitmproxy").setLevel(logging.WARNING)
+    embedded = master.Master(options.Options(confdir=str(folder)))
+    embedded._legacy_log_events.uninstall()
+    certificates = tlsconfig.TlsConfig()
+    embedded.addons.add(proxyserver.Proxyserver(), certificates)
+    embedded.options.update(**REQUIRED_OPTIONS, server=False)
+    certificates.configure({"confdir"})
+
+
+def install(interceptor: Interceptor) -> None:
+    """First in the chain, and outside any script, so that it outlives a script that breaks or is deleted."""
+    addons = ctx.master.addons
+    addons.chain = [addons.register(interceptor), *addons.chain]
+
+
+def trust(bundle: Path, private_ca: Path | None) -> None:
+    """Verify servers against the usual roots, `private_ca`, and any that mitmproxy was already given."""
+    given = ctx.options.ssl_verify_upstream_trusted_ca
+    earlier = [Path(given)] if given and os.path.exists(given) else []
+    write_bundle(bundle, *earlier, *([private_ca] if private_ca else []))
+    ctx.options.update(ssl_verify_upstream_trusted_ca=str(bundle))
+
+
+async def listen(mode: str, address: Address, *, reuse_port: bool) -> asyncio.Server:
+    """`mode` is `regular`, `transparent` or `reverse:URL`."""
+    if mode == "transparent" and platform.original_addr is None:
+        raise InputError("transparent mode is not supported on this platform")
+    instance = ServerInstance.make(mode, ctx.master.addons.get("proxyserver"))  # type: ignore[var-annotated]
+    try:
+        return await asyncio.start_server(
+            instance.handle_stream, *address, reuse_port=reuse_port, backlog=LISTEN_BACKLOG
+        )
+    except OSError as error:
+        raise InputError(f"cannot listen on {address}: {os.strerror(error.errno or 0)}") from None

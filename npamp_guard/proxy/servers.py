@@ -1,0 +1,153 @@
+"""The route to the servers themselves, for an egress and for an ingress that has no peers."""
+
+import asyncio
+import base64
+import time
+from collections import defaultdict
+from urllib.parse import unquote, urlsplit
+from urllib.request import proxy_bypass_environment  # type: ignore[attr-defined]
+
+from wsproto.connection import ConnectionType
+from wsproto.utilities import generate_accept_token, generate_nonce
+
+from npamp_guard.calls import Effect
+from npamp_guard.errors import CutShort, NotDelivered
+from npamp_guard.guard.destinations import Destinations
+from npamp_guard.messages import (
+    DEFAULT_PORTS,
+    Delivery,
+    Headers,
+    Request,
+    Response,
+    end_to_end,
+    header,
+    without,
+)
+from npamp_guard.proxy import limits
+from npamp_guard.proxy.flows import request_out
+from npamp_guard.proxy.server_layers import CorporateProxy, ServerConnection
+from npamp_guard.proxy.websocket import HANDSHAKE_FIELDS, UPGRADE_FIELDS, FramedSocket
+from npamp_guard.settings.model import Limits, Outbound
+from npamp_guard.settings.values import Address
+from npamp_guard.text import printable
+
+type Origin = tuple[str, str, int]
+
+
+def _corporate_proxy(outbound: Outbound) -> CorporateProxy | None:
+    if outbound.proxy is None:
+        return None
+    url = urlsplit(outbound.proxy)
+    secret = outbound.proxy_credentials.reveal() if outbound.proxy_credentials else None
+    if secret is None and url.username:
+        secret = f"{unquote(url.username)}:{unquote(url.password or '')}"
+    credentials = ((b"Proxy-Authorization", b"Basic " + base64.b64encode(secret.encode())),) if secret else ()
+    address = Address(url.hostname or "", url.port or DEFAULT_PORTS[url.scheme])
+    return CorporateProxy("https" if url.scheme == "https" else "http", address, credentials)
+
+
+class ServerRoute:
+    bridged = False
+
+    def __init__(self, destinations: Destinations, outbound: Outbound, settings: Limits) -> None:
+        self._destinations = destinations
+        self._limits = settings
+        self._proxy = _corporate_proxy(outbound)
+        self._no_proxy = {"no": ",".join(outbound.no_proxy)}
+        self._idle: defaultdict[Origin, list[ServerConnection]] = defaultdict(list)
+
+    async def check(self, request: Request) -> None:
+        if self._proxy_for(request) is not None:
+            return self._destinations.check_name(request)  # it is the proxy that resolves
+        try:
+            await self._addresses(request)
+        except NotDelivered:
+            return None  # no refusal; `send` will report it
+
+    async def send(self, delivery: Delivery) -> Response:
+        request = delivery.request
+        reused = None if request.websocket else self._take_idle(request)
+        if reused is not None:
+            try:
+                return await self._exchange(reused, request)
+            except CutShort:
+                # The server may have closed it just as we wrote. Only a read is safe to send again.
+                if delivery.label is not Effect.READ_ONLY or request.method not in ("GET", "HEAD"):
+                    raise
+        return await self._exchange(await self._connect(request), request)
+
+    def sweep(self, idle_seconds: float = limits.POOL_IDLE_SECONDS) -> None:
+        for origin, pool in list(self._idle.items()):
+            while pool and time.monotonic() - pool[0].idle_since >= idle_seconds:
+                pool.pop(0).close()
+            if not pool:
+                del self._idle[origin]
+
+    def _proxy_for(self, request: Request) -> CorporateProxy | None:
+        direct = self._proxy is None or proxy_bypass_environment(request.host, self._no_proxy)
+        return None if direct else self._proxy
+
+    def _take_idle(self, request: Request) -> ServerConnection | None:
+        pool = self._idle.get((request.scheme, request.host, request.port))
+        while pool:
+            connection = pool.pop()
+            if connection.usable and time.monotonic() - connection.idle_since < limits.POOL_IDLE_SECONDS:
+                return connection
+            connection.close()
+        return None
+
+    def _keep(self, origin: Origin, connection: ServerConnection) -> None:
+        if connection.usable and len(self._idle[origin]) < limits.POOL_IDLE_CONNECTIONS:
+            self._idle[origin].append(connection)
+        else:
+            connection.close()
+
+    async def _addresses(self, request: Request) -> list[str]:
+        return await self._destinations.addresses(request, self._limits.connect_seconds)
+
+    async def _connect(self, request: Request) -> ServerConnection:
+        proxy, origin = self._proxy_for(request), (request.scheme, request.host, request.port)
+        hosts = [request.host] if proxy is not None else await self._addresses(request)
+        failures = []
+        for host in hosts:
+            connection = ServerConnection(
+                request.authority,
+                Address(host, request.port),
+                request.host.removesuffix(".") if request.scheme == "https" else None,
+                proxy,
+                tunnelled=_needs_a_tunnel(request),
+                on_idle=lambda idle: self._keep(origin, idle),
+            )
+            try:
+                async with asyncio.timeout(self._limits.connect_seconds / min(len(hosts), 2)):
+                    await connection.open()
+                return connection
+            except TimeoutError:
+                problem = f"cannot reach {printable(request.authority)} in time (`limits.connect_seconds`)"
+                failures.append(NotDelivered(problem))
+            except NotDelivered as failure:
+                failures.append(failure)
+        raise failures[0]
+
+    async def _exchange(self, connection: ServerConnection, request: Request) -> Response:
+        proxy = self._proxy_for(request)
+        absolute = proxy is not None and not _needs_a_tunnel(request)
+        extra: Headers = proxy.credentials if proxy is not None and absolute else ()
+        nonce = generate_nonce() if request.websocket else b""
+        if nonce:
+            extra += (*UPGRADE_FIELDS, (b"Sec-WebSocket-Key", nonce), (b"Sec-WebSocket-Version", b"13"))
+        head, body = await connection.exchange(request_out(request, extra, absolute=absolute))
+        headers = end_to_end(head.headers.fields)
+        if head.status_code != 101:
+            whole = body.whole()
+            return Response(head.status_code, headers, body if whole is None else whole)
+        accepted = header(headers, b"sec-websocket-accept").encode("latin-1") == generate_accept_token(nonce)
+        if not nonce or not accepted or header(headers, b"sec-websocket-extensions"):
+            connection.close()
+            raise CutShort(f"{printable(request.authority)} switched to a protocol that was not asked for")
+        socket = FramedSocket(ConnectionType.CLIENT, body, connection.write, self._limits.body_bytes)
+        return Response(101, without(headers, *HANDSHAKE_FIELDS), socket=socket)
+
+
+def _needs_a_tunnel(request: Request) -> bool:
+    return request.scheme == "https" or request.websocket

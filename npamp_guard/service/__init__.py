@@ -1,0 +1,1 @@
+"""Puts the parts together, for the commands and for the addons."""

@@ -1,0 +1,90 @@
+"""What every guard process needs, whatever it listens on: policy, state, evidence, and their upkeep."""
+
+import asyncio
+import contextlib
+import logging
+import os
+from collections.abc import AsyncIterator, Callable
+from pathlib import Path
+
+from npamp_guard.errors import InputError
+from npamp_guard.evidence import Evidence
+from npamp_guard.guard.admission import Admission
+from npamp_guard.guard.judge import Services
+from npamp_guard.identity import identity_for
+from npamp_guard.policy import PolicyFile, find_policy, mask_secrets
+from npamp_guard.settings.load import load_settings
+from npamp_guard.settings.model import Settings
+from npamp_guard.state import Catalogue, open_store
+
+log = logging.getLogger(__name__)
+
+UPKEEP_SECONDS = 0.5
+
+
+def chosen_settings(config: Path | None, policy: Path | None) -> Settings:
+    """`policy` wins over the file's. With neither, the policy is looked for as the WARD adapter does."""
+    if config is None:
+        return Settings(policy=find_policy(policy, Path.cwd(), os.environ).path)
+    settings = load_settings(config)
+    return settings.model_copy(update={"policy": policy.absolute()}) if policy else settings
+
+
+@contextlib.asynccontextmanager
+async def repeating(*chores: Callable[[], object]) -> AsyncIterator[None]:
+    async def repeat() -> None:
+        while True:
+            await asyncio.sleep(UPKEEP_SECONDS)
+            for chore in chores:
+                try:
+                    chore()
+                except Exception:
+                    log.exception("A periodic task failed")
+
+    task = asyncio.create_task(repeat())
+    try:
+        yield
+    finally:
+        task.cancel()
+
+
+@contextlib.asynccontextmanager
+async def open_services(
+    settings: Settings,
+    *,
+    run_id: str | None = None,
+    worker: int | None = None,
+    terminate: Callable[[str], None] | None = None,
+) -> AsyncIterator[Services]:
+    policies = PolicyFile(settings.policy, home=settings.home, cwd=settings.cwd)
+    for warning in policies.current.warnings if not worker else ():
+        log.warning("%s", warning)
+    if settings.observe:
+        log.warning("OBSERVING ONLY: the policy is NOT enforced. Calls that it would refuse are forwarded.")
+    _make_folder(settings)
+
+    async with contextlib.AsyncExitStack() as stack:
+        store = await open_store(settings)
+        stack.push_async_callback(store.close)
+        evidence = Evidence(settings, identity_for(settings), mask_secrets, run_id=run_id, worker=worker)
+        stack.callback(evidence.close)
+        admission = Admission(store, settings, note=evidence.note, mask=mask_secrets, terminate=terminate)
+        stack.push_async_callback(admission.close)
+
+        def reload_policy() -> None:
+            if policies.refresh():
+                evidence.note("policy_reloaded", policy=policies.current.digest)
+
+        await stack.enter_async_context(repeating(reload_policy, evidence.tick))
+        yield Services(settings, policies, store, Catalogue(store), admission, evidence, run_id)
+
+
+def _make_folder(settings: Settings) -> None:
+    """It holds private keys, so it is the user's alone and keeps itself out of git."""
+    try:
+        settings.folder.mkdir(mode=0o700, parents=True)
+        (settings.folder / ".gitignore").write_text("*\n")
+    except FileExistsError:
+        pass
+    except OSError as error:
+        raise InputError(f"cannot make the state folder {settings.folder}: {error.strerror}") from None

@@ -1,0 +1,93 @@
+"""A guard in its own process, as `serve` and `run` start it: the event loop, the listeners, and the drain."""
+
+import asyncio
+import contextlib
+import gc
+import logging
+import resource
+import time
+from collections.abc import AsyncIterator, Coroutine
+from typing import Any
+
+import uvloop
+
+from npamp_guard.calls import Side
+from npamp_guard.proxy import launcher
+from npamp_guard.proxy.addon import Interceptor
+from npamp_guard.proxy.doorway import Credentials
+from npamp_guard.service.sides import Sides
+from npamp_guard.settings.model import Ingress
+from npamp_guard.settings.values import Address
+
+log = logging.getLogger(__name__)
+
+FLUSH_SECONDS = 0.1  # for the last answers to leave their buffers
+MAX_OPEN_FILES = 65536
+
+
+def run_loop[T](main: Coroutine[Any, Any, T]) -> T:
+    def new_loop() -> asyncio.AbstractEventLoop:
+        loop = uvloop.new_event_loop()
+        loop.set_task_factory(_eager_task)  # as mitmproxy's own launcher does
+        return loop
+
+    return asyncio.run(main, loop_factory=new_loop)
+
+
+def _eager_task(loop: asyncio.AbstractEventLoop, work: Any, **options: Any) -> asyncio.Task[Any]:
+    # asyncio.eager_task_factory rejects the `eager_start` that uvloop passes it on some Python 3.13 releases.
+    options["eager_start"] = loop.is_running()
+    return asyncio.Task(work, loop=loop, **options)
+
+
+def tune_process() -> None:
+    """Call once everything is loaded."""
+    gc.freeze()
+    gc.set_threshold(20_000, 10, 10)
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(OSError, ValueError):
+        wanted = MAX_OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, MAX_OPEN_FILES)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+
+
+def listeners_in(section: Ingress) -> list[tuple[str, str, Address]]:
+    """Each one's name, mitmproxy mode and address. A section that names none gets the usual proxy."""
+    found = [("ingress", "regular", section.listen)] if section.listen else []
+    found += [("reverse", f"reverse:{entry.to}", entry.listen) for entry in section.reverse]
+    found += [("transparent", "transparent", section.transparent)] if section.transparent else []
+    return found or [("ingress", "regular", Address("127.0.0.1", 8080))]
+
+
+@contextlib.asynccontextmanager
+async def listening(
+    sides: Sides, credentials: Credentials, *, reuse_port: bool = False
+) -> AsyncIterator[None]:
+    """On leaving, new connections are refused and calls in flight get `limits.drain_seconds` to finish."""
+    settings = sides.services.settings
+    servers: list[asyncio.Server] = []
+    interceptor = None
+    try:
+        if settings.ingress is not None:
+            interceptor = Interceptor(sides.pipelines[Side.INGRESS], credentials, settings.limits)
+            launcher.install(interceptor)
+            sides.every_so_often(interceptor.sweep)
+            for name, mode, address in listeners_in(settings.ingress):
+                servers.append(await launcher.listen(mode, address, reuse_port=reuse_port))
+                sides.listening(name, Address(address.host, servers[-1].sockets[0].getsockname()[1]))
+        yield
+    finally:
+        for server in servers:
+            server.close()
+        sides.stop_accepting()
+        await _drain(sides, settings.limits.drain_seconds)
+        if interceptor is not None:
+            await interceptor.hang_up()
+
+
+async def _drain(sides: Sides, seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while sides.busy and time.monotonic() < deadline:
+        await asyncio.sleep(0.02)
+    if sides.busy:
+        log.warning("Stopping with calls still open after %g s (`limits.drain_seconds`)", seconds)
+    await asyncio.sleep(FLUSH_SECONDS)

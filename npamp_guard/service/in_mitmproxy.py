@@ -1,0 +1,45 @@
+"""How the guard is put together when mitmdump or mitmweb owns the process and the listeners."""
+
+import contextlib
+from collections.abc import AsyncIterator, Collection
+from pathlib import Path
+
+from npamp_guard.calls import Side
+from npamp_guard.errors import InputError
+from npamp_guard.guard.pipeline import Pipeline
+from npamp_guard.service.basics import chosen_settings, open_services
+from npamp_guard.service.embedded import listeners_in
+from npamp_guard.service.sides import open_sides
+from npamp_guard.settings.model import Ingress, Settings
+from npamp_guard.settings.values import Address
+
+
+class StockAssembly:
+    def settings(self, config: Path | None, policy: Path | None, sides: Collection[Side]) -> Settings:
+        if Side.EGRESS in sides and config is None:
+            raise InputError("an egress needs its peers and upstreams: --set npamp_config=FILE")
+        settings = chosen_settings(config, policy)
+        if Side.EGRESS in sides and settings.egress is None:
+            raise InputError(f"{config} has no `egress` section")
+        ingress = (settings.ingress or Ingress()) if Side.INGRESS in sides else None
+        return settings.model_copy(
+            update={"ingress": ingress, "egress": settings.egress if Side.EGRESS in sides else None}
+        )
+
+    def modes(self, settings: Settings) -> list[str]:
+        listeners = listeners_in(settings.ingress or Ingress())
+        return [f"{mode}@{address.host}:{address.port}" for _, mode, address in listeners]
+
+    @contextlib.asynccontextmanager
+    async def open(
+        self, settings: Settings, config: Path | None, listeners: list[Address]
+    ) -> AsyncIterator[Pipeline | None]:
+        async with open_services(settings) as services, open_sides(services) as sides:
+            for address in listeners:
+                sides.listening("ingress", address)
+            await sides.start_as_configured()
+            await sides.start_routes_about_itself()
+            if config is not None:
+                sides.follow_peers_in(config)
+            sides.announce()
+            yield sides.pipelines.get(Side.INGRESS)

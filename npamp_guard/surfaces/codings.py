@@ -1,0 +1,106 @@
+"""Undo a Content-Encoding, with a bound on what comes out."""
+
+import sys
+import zlib
+from collections.abc import Callable
+from functools import partial
+from typing import Protocol
+
+import brotli
+
+from npamp_guard.messages import Headers, header
+from npamp_guard.text import printable
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+
+class Undecodable(Exception):
+    pass
+
+
+class TooLarge(Exception):
+    pass
+
+
+class _Inflater(Protocol):
+    @property
+    def eof(self) -> bool: ...
+
+    @property
+    def unused_data(self) -> bytes: ...
+
+    def decompress(self, data: bytes, /, max_length: int) -> bytes: ...
+
+
+class _Brotli:
+    unused_data = b""
+
+    def __init__(self) -> None:
+        self._state = brotli.Decompressor()
+
+    @property
+    def eof(self) -> bool:
+        return bool(self._state.is_finished())
+
+    def decompress(self, data: bytes, /, max_length: int) -> bytes:
+        return bytes(self._state.process(data, output_buffer_limit=max_length))
+
+
+_INFLATERS: dict[str, Callable[[], _Inflater]] = {
+    "gzip": partial(zlib.decompressobj, 16 + zlib.MAX_WBITS),
+    "x-gzip": partial(zlib.decompressobj, 16 + zlib.MAX_WBITS),
+    "deflate": zlib.decompressobj,
+    "br": _Brotli,
+    "zstd": zstd.ZstdDecompressor,
+}
+MAX_MEMBERS = 1024  # gzip members or zstd frames in one piece; each costs a copy of the rest
+
+
+class Decoder:
+    """Decodes a body piece by piece. No piece may grow past `limit`."""
+
+    def __init__(self, coding: str, limit: int) -> None:
+        if coding not in _INFLATERS:
+            raise Undecodable(f"the content coding `{printable(coding, 40)}` is not one that the guard reads")
+        self._coding = coding
+        self._limit = limit
+        self._inflater = _INFLATERS[coding]()
+
+    def feed(self, data: bytes) -> bytes:
+        decoded = b""
+        for _ in range(MAX_MEMBERS):
+            if not data:
+                return decoded
+            if self._inflater.eof:
+                self._inflater = _INFLATERS[self._coding]()
+            try:
+                decoded += self._inflater.decompress(data, self._limit + 1 - len(decoded))
+            except (zlib.error, brotli.error, zstd.ZstdError):
+                raise Undecodable(f"the body is not valid {self._coding}") from None
+            if len(decoded) > self._limit:
+                raise TooLarge
+            data = self._inflater.unused_data
+        raise Undecodable(f"the body has more than {MAX_MEMBERS} {self._coding} members")
+
+    def finish(self) -> None:
+        if not self._inflater.eof:
+            raise Undecodable(f"the {self._coding} body ends early")
+
+
+def decoder_for(headers: Headers, limit: int) -> Decoder | None:
+    coding = header(headers, b"content-encoding").strip().lower()
+    return None if coding in ("", "identity") else Decoder(coding, limit)
+
+
+def decode(headers: Headers, body: bytes, limit: int) -> bytes:
+    if len(body) > limit:
+        raise TooLarge
+    decoder = decoder_for(headers, limit) if body else None
+    if decoder is None:
+        return body
+    decoded = decoder.feed(body)
+    decoder.finish()
+    return decoded

@@ -1,0 +1,131 @@
+"""The ingress's hop: choose among the peers whose routes match, and try the next if one cannot deliver."""
+
+import asyncio
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
+from npamp_guard.calls import Effect, denial
+from npamp_guard.errors import NotDelivered, Refused
+from npamp_guard.messages import Delivery, Response
+from npamp_guard.settings.model import Limits
+from npamp_guard.settings.peers import DialledPeer, LinkSettings
+from npamp_guard.tunnel.affinity import Affinity
+from npamp_guard.tunnel.peering import Peering
+from npamp_guard.tunnel.status import PeerStatus
+
+type Covers = Callable[[str], bool]
+
+
+@dataclass(frozen=True, slots=True)
+class _Route:
+    covers: Covers
+    peering: Peering
+
+
+class Dialler:
+    def __init__(
+        self,
+        identity: Ed25519PrivateKey,
+        peers: Sequence[DialledPeer],
+        routes: Callable[[Sequence[str]], Covers],
+        link: LinkSettings,
+        limits: Limits,
+    ) -> None:
+        self._identity = identity
+        self._compile = routes
+        self._link = link
+        self._limits = limits
+        self._routes: list[_Route] = []
+        self._started = False
+        self._turns = itertools.count()
+        self._affinity: Affinity[Peering] = Affinity()
+        self.update(peers)
+
+    def start(self) -> None:
+        self._started = True
+        for route in self._routes:
+            route.peering.start()
+
+    def update(self, peers: Sequence[DialledPeer]) -> None:
+        """A peer keeps its association unless more than its routes changed. A bad route changes nothing."""
+        compiled = [self._compile(peer.routes) for peer in peers]
+        unused = {_without_routes(route.peering.peer): route.peering for route in self._routes}
+        self._routes = []
+        for peer, covers in zip(peers, compiled, strict=True):
+            kept = unused.pop(_without_routes(peer), None)
+            self._routes.append(
+                _Route(covers, kept or Peering(self._identity, peer, self._link, self._limits))
+            )
+        for peering in unused.values():
+            peering.end("the peer was removed from the configuration")
+        if self._started:
+            self.start()
+
+    def status(self) -> list[PeerStatus]:
+        return [route.peering.status() for route in self._routes]
+
+    async def close(self) -> None:
+        channels = [
+            channel for route in self._routes for channel in route.peering.end("the ingress is stopping")
+        ]
+        for channel in channels:
+            await channel.association.wait_closed()
+
+    async def send(self, delivery: Delivery) -> Response:
+        request = delivery.request
+        url = request.url
+        candidates = [route.peering for route in self._routes if route.covers(url)]
+        if not candidates:
+            reason = f"No peer has a route to {request.scheme}://{request.authority}{request.path}."
+            remedy = "Add the URL to the `routes` of a peer under `ingress.peers`."
+            raise Refused(
+                denial(
+                    "routes", reason, remedy, Effect.DESTRUCTIVE if delivery.label is None else delivery.label
+                )
+            )
+        if len(candidates) == 1:
+            return (await _first_to_deliver(candidates, delivery))[1]
+        home = self._affinity.home_of(request)
+        first = candidates.index(home) if home in candidates else self._next_connected(candidates)
+        peering, response = await _first_to_deliver(candidates[first:] + candidates[:first], delivery)
+        return self._affinity.observe(request, response, peering)
+
+    def _next_connected(self, candidates: list[Peering]) -> int:
+        connected = [index for index, peering in enumerate(candidates) if peering.connected] or [0]
+        return connected[next(self._turns) % len(connected)]
+
+
+async def _first_to_deliver(untried: list[Peering], delivery: Delivery) -> tuple[Peering, Response]:
+    """Only `NotDelivered` moves on to another peer, so a call that may have run is never sent again."""
+    failure: NotDelivered | None = None
+    while untried and (peering := await _first_connected(untried)):
+        try:
+            return peering, await peering.send(delivery)
+        except NotDelivered as undelivered:
+            failure = undelivered
+        untried = [other for other in untried if other is not peering]
+    unreachable = "; ".join(
+        f"peer {peering.name} is not reachable: {peering.last_error}" for peering in untried
+    )
+    raise failure or NotDelivered(unreachable)
+
+
+async def _first_connected(peerings: list[Peering]) -> Peering | None:
+    """With none connected, each gets one more attempt."""
+    attempts: set[asyncio.Future[None]] | None = None
+    while True:
+        for peering in peerings:
+            if peering.connected:
+                return peering
+        if attempts is None:
+            attempts = {peering.next_attempt() for peering in peerings if not peering.ended}
+        if not attempts:
+            return None
+        _, attempts = await asyncio.wait(attempts, return_when=asyncio.FIRST_COMPLETED)
+
+
+def _without_routes(peer: DialledPeer) -> DialledPeer:
+    return peer.model_copy(update={"routes": ()})

@@ -1,0 +1,181 @@
+"""One exchange on the egress: pass the request on, and carry the response back to the other guard."""
+
+import itertools
+
+from npamp_guard.errors import CutShort, NotDelivered, Refused, TransportFailure
+from npamp_guard.messages import Delivery, Hop, Request, Response, Socket, media_type
+from npamp_guard.npamp.bridge import failures, jsonrpc
+from npamp_guard.npamp.bridge.envelope import ASKING, Frame, FrameType
+from npamp_guard.npamp.bridge.failures import Code
+from npamp_guard.npamp.bridge.registry import ProtocolId
+from npamp_guard.npamp.errors import Malformed
+from npamp_guard.surfaces.sse import MEDIA_TYPE as EVENT_STREAM
+from npamp_guard.tunnel import checks
+from npamp_guard.tunnel.bodies import BodyReader, EventReader, is_small
+from npamp_guard.tunnel.carriage import is_compressed
+from npamp_guard.tunnel.limits import MAX_TEXT, MAX_UNANSWERED
+from npamp_guard.tunnel.link import framing
+from npamp_guard.tunnel.link.credit import Allowance
+from npamp_guard.tunnel.link.link import Link
+from npamp_guard.tunnel.link.messages import Body, End, Failure, Head, Refusal
+from npamp_guard.tunnel.link.sockets import INTERNAL_ERROR, LinkedSocket, join
+from npamp_guard.tunnel.replies import HttpReply, OpaqueReply, StreamReply, from_server
+from npamp_guard.tunnel.sessions import Recent, Session, announced_session, session_of
+from npamp_guard.tunnel.workload import as_failure
+
+_BYTE_CLASSES: dict[int, type[HttpReply] | type[OpaqueReply]] = {
+    ProtocolId.HTTP: HttpReply,
+    ProtocolId.OPAQUE: OpaqueReply,
+}
+_STREAM_CLASS = (ProtocolId.A2A, ProtocolId.AGUI)
+
+
+class Conversations:
+    """What an association's MCP exchanges share: a reply may come on a GET stream, not on its own POST."""
+
+    def __init__(self) -> None:
+        self.unanswered: Recent[bytes] = Recent(MAX_UNANSWERED)  # correlation ids, by session and JSON-RPC id
+        self.reverse_ids = (b"r%x" % number for number in itertools.count(1))
+
+
+class Answer:
+    def __init__(self, link: Link, exchange: bytes, opening: Frame, conversations: Conversations) -> None:
+        self.allowance = Allowance(link)
+        self.socket: LinkedSocket | None = None
+        self._link = link
+        self._exchange = exchange
+        self._protocol = opening.protocol
+        self._conversations = conversations
+        self._owes_reply = opening.type is FrameType.REQUEST  # in a standard frame
+        self._request_id: jsonrpc.Id = None
+        self._session: Session | None = None
+        self._limit = min(link.ours.body_bytes, link.theirs.body_bytes)
+
+    async def give(self, hop: Hop, delivery: Delivery, message: jsonrpc.Message | None) -> None:
+        self._session = session_of(delivery.request)
+        if message is not None and self._owes_reply:
+            self._request_id = message.id
+            self._conversations.unanswered.put((self._session, message.id), self._exchange)
+        try:
+            response = await hop(delivery)
+            try:
+                await self._relay(delivery.request, response)
+            finally:
+                response.close()
+        except Malformed as error:
+            self.fail(CutShort(f"the server's response cannot be carried: {error}"))
+        except Exception as error:
+            self.fail(as_failure(error))
+
+    def fail(self, failure: Refused | TransportFailure, code: Code = Code.NOT_DELIVERED) -> None:
+        if self.socket is not None:
+            self.socket.close(INTERNAL_ERROR, str(failure))
+            return
+        message: Refusal | Failure
+        if isinstance(failure, Refused):
+            verdict, code = failure.verdict, Code.SAFETY_POLICY
+            texts = (verdict.rule, verdict.reason, verdict.remedy, verdict.approver or "")
+            message = Refusal(
+                self._exchange, verdict.effect.value, verdict.severity.value, *map(_fitted, texts)
+            )
+        else:
+            message = Failure(self._exchange, not isinstance(failure, NotDelivered), _fitted(str(failure)))
+        error = failures.frame(self._protocol, self._exchange, code, str(failure))
+        self._link.send(message, [error] if self._owes_reply else [])
+
+    async def _relay(self, request: Request, response: Response) -> None:
+        head = Head(self._exchange, response.status, checks.pack_fields(response.headers), False)
+        if response.socket is not None:
+            await self._relay_socket(head, response.socket)
+            return
+        body = BodyReader(response)
+        content = "" if is_compressed(response.headers) else media_type(response.headers)
+        if self._protocol in _BYTE_CLASSES:
+            reply = _BYTE_CLASSES[self._protocol](self._exchange, response)
+            if is_small(response) and (whole := await body.whole(self._limit)) is not None:
+                await self._link.channel.drain()
+                self._link.send(head._replace(final=True), [reply.whole(whole)])
+            else:
+                self._link.send(head, reply.head())
+                await self._relay_chunks(reply, body, request if content == EVENT_STREAM else None)
+                self._link.send(End(self._exchange), [reply.end()])
+        elif content == EVENT_STREAM:
+            self._link.send(head)
+            await self._relay_messages(request, body)
+        else:
+            await self._relay_document(head, body, wait=is_small(response) or content.endswith("json"))
+
+    async def _relay_socket(self, head: Head, server: Socket) -> None:
+        self.socket = LinkedSocket(self._link, self._exchange, lambda: None)
+        self.allowance = self.socket.allowance
+        self._link.send(head)
+        await join(self.socket, server)
+
+    async def _relay_chunks(
+        self, reply: HttpReply | OpaqueReply, body: BodyReader, may_be_mcp: Request | None
+    ) -> None:
+        chunk = await body.chunk()
+        if may_be_mcp and (session := announced_session(may_be_mcp, chunk)):
+            # Only its first event shows that a GET is MCP's legacy stream, whose messages ride their own id.
+            self._session = session
+            await self._relay_events(EventReader(body, self._limit, chunk), None)
+            return
+        while chunk:
+            await self.allowance.spend(len(chunk))
+            self._link.send(None, [reply.chunk(chunk)])
+            chunk = await body.chunk()
+
+    async def _relay_messages(self, request: Request, body: BodyReader) -> None:
+        chunk = await body.chunk()
+        self._session = announced_session(request, chunk) or self._session
+        is_stream_class = self._protocol in _STREAM_CLASS and self._owes_reply
+        reply = StreamReply(self._protocol, self._exchange) if is_stream_class else None
+        await self._relay_events(EventReader(body, self._limit, chunk), reply)
+        self._link.send(End(self._exchange), reply.end() if reply else [])
+
+    async def _relay_events(self, reader: EventReader, reply: StreamReply | None) -> None:
+        while events := await reader.events():
+            for batch in framing.batches(events, reply.event if reply else self._mcp_frame):
+                await self.allowance.spend(batch.octets)
+                self._link.send(Body(self._exchange, batch.framing), batch.frames)
+            if reply and reply.ended:
+                self._owes_reply = False
+
+    async def _relay_document(self, head: Head, body: BodyReader, *, wait: bool) -> None:
+        """A JSON-RPC reply rides its own frame. Anything else, a 401's page for one, rides the link."""
+        whole = await body.whole(self._limit) if wait else None
+        frame = self._reply_frame(jsonrpc.parse(whole)) if whole else None
+        if frame is not None or whole == b"":
+            await self._link.channel.drain()
+            self._link.send(Head(head.exchange, head.status, head.fields, True), [frame] if frame else [])
+            return
+        self._link.send(head)
+        while chunk := await body.chunk():
+            await self.allowance.spend(len(chunk))
+            self._link.send(Body(self._exchange, [chunk]))
+        self._link.send(End(self._exchange))
+
+    def _mcp_frame(self, data: bytes) -> Frame | None:
+        message = jsonrpc.parse(data)
+        if message is None:
+            return None
+        if message.type in ASKING:
+            return from_server(message, next(self._conversations.reverse_ids))
+        if frame := self._reply_frame(message):
+            return frame
+        correlation = self._conversations.unanswered.take((self._session, message.id))
+        return message.frame(ProtocolId.MCP, correlation) if correlation else None
+
+    def _reply_frame(self, message: jsonrpc.Message | None) -> Frame | None:
+        """For the reply to this exchange's own request."""
+        is_rpc = self._protocol in (ProtocolId.MCP, ProtocolId.A2A)
+        if message is None or not (is_rpc and self._owes_reply and message.answers(self._request_id)):
+            return None
+        self._owes_reply = False
+        self._conversations.unanswered.take((self._session, self._request_id))
+        return message.frame(self._protocol, self._exchange)
+
+
+def _fitted(text: str) -> str:
+    """A lone surrogate, which JSON can put in a tool's name, is not valid in CBOR."""
+    return text[:MAX_TEXT].encode(errors="backslashreplace").decode()

@@ -1,0 +1,177 @@
+"""The egress's end of an association with another guard: from link messages to deliveries."""
+
+from collections.abc import Callable
+
+from npamp_guard.calls import Protocol
+from npamp_guard.errors import NotDelivered
+from npamp_guard.messages import Delivery, Hop, Request
+from npamp_guard.npamp.bridge import http, jsonrpc, opaque
+from npamp_guard.npamp.bridge.envelope import MAX_FIELD, Frame, FrameType
+from npamp_guard.npamp.bridge.failures import Code
+from npamp_guard.npamp.bridge.registry import JSON_RPC, ProtocolId
+from npamp_guard.npamp.errors import Malformed
+from npamp_guard.tunnel import carriage, checks
+from npamp_guard.tunnel.channel import Channel
+from npamp_guard.tunnel.limits import MAX_TEXT
+from npamp_guard.tunnel.link.answer import Answer, Conversations
+from npamp_guard.tunnel.link.link import Link
+from npamp_guard.tunnel.link.messages import (
+    Cancel,
+    Close,
+    Credit,
+    Draining,
+    Hello,
+    Message,
+    Open,
+    OtherVersion,
+)
+from npamp_guard.tunnel.link.sockets import INTERNAL_ERROR
+from npamp_guard.tunnel.workload import Workload
+
+_PROTOCOLS = {protocol.value: protocol for protocol in Protocol}
+
+
+class LinkResponder:
+    """Frames that no link message describes go to `unlinked`, as if a standard peer had sent them."""
+
+    def __init__(
+        self, channel: Channel, hello: Hello, hop: Hop, workload: Workload, unlinked: Callable[[Frame], None]
+    ) -> None:
+        self._link = Link(channel, hello)
+        self._hop = hop
+        self._workload = workload
+        self._unlinked = unlinked
+        self._answers: dict[bytes, Answer] = {}
+        self._conversations = Conversations()
+
+    def on_frame(self, frame: Frame) -> None:
+        link = self._link
+        if not link.greeted and (
+            frame.protocol != ProtocolId.GUARD_LINK or frame.type is not FrameType.NOTIFY
+        ):
+            self._unlinked(frame)
+            return
+        try:
+            if (group := link.assembler.feed(frame)) is not None:
+                self._dispatch(*group)
+        except Malformed as error:
+            if isinstance(error, OtherVersion):
+                link.send(link.ours)  # so that the peer can say the same to its operator
+            link.channel.close(f"the guard link is broken: {error}")
+
+    def on_malformed(self, error: Malformed) -> None:
+        if self._link.greeted:
+            self._link.channel.close(f"the guard link is broken: {error}")
+
+    def announce_draining(self) -> None:
+        if self._link.greeted:
+            self._link.send(Draining("the egress is shutting down"))
+
+    def _dispatch(self, message: Message | None, frames: list[Frame]) -> None:
+        match message:
+            case Hello():
+                self._link.accept_greeting(message)
+                self._link.send(self._link.ours)
+                if not self._workload.accepting:
+                    self.announce_draining()
+            case _ if not self._link.greeted:
+                raise Malformed("the link did not start with a greeting")
+            case Open() if len(frames) == 1:
+                self._open(message, frames[0])
+            case Credit():
+                if answer := self._answers.get(message.exchange):
+                    answer.allowance.grant(message.octets)
+            case Cancel():
+                if self._answers.pop(message.exchange, None):
+                    self._workload.cancel(("link", message.exchange))
+            case Close():
+                if (answer := self._answers.get(message.exchange)) and answer.socket:
+                    answer.socket.ended(message.code, message.reason)
+            case None if (
+                frames[0].protocol == ProtocolId.WEBSOCKET and frames[0].type is FrameType.STREAM_DATA
+            ):
+                self._socket_message(frames[0])
+            case None:
+                self._unlinked(frames[0])
+            case _:
+                raise Malformed(f"an ingress does not send {type(message).__name__} like this")
+
+    def _open(self, opening: Open, frame: Frame) -> None:
+        identifier = opening.exchange
+        key = "link", identifier
+        if not 0 < len(identifier) <= MAX_FIELD or key in self._workload:
+            raise Malformed("an exchange's id is empty, too long or in use")
+        answer = Answer(self._link, identifier, frame, self._conversations)
+        if frame.protocol != ProtocolId.GUARD_LINK and not carriage.is_agreed(
+            self._link.channel.peer, frame.protocol
+        ):
+            why = f"protocol_id {frame.protocol:#04x} is not among what this peer `carries` on the egress"
+            answer.fail(NotDelivered(why), Code.PROTOCOL_UNSUPPORTED)
+            return
+        try:
+            delivery, message = self._delivery(opening, frame)
+        except Malformed as error:
+            answer.fail(NotDelivered(f"the egress cannot read the request: {error}"), Code.ENVELOPE_MALFORMED)
+            return
+        size = len(frame.message) + len(opening.fields) + len(opening.target)
+        if objection := self._workload.objection(size):
+            answer.fail(NotDelivered(objection))
+            return
+        self._answers[identifier] = answer
+        self._workload.start(key, size, self._serve(identifier, answer, delivery, message))
+
+    async def _serve(
+        self, identifier: bytes, answer: Answer, delivery: Delivery, message: jsonrpc.Message | None
+    ) -> None:
+        try:
+            await answer.give(self._hop, delivery, message)
+        finally:
+            self._answers.pop(identifier, None)
+
+    def _delivery(self, opening: Open, frame: Frame) -> tuple[Delivery, jsonrpc.Message | None]:
+        if frame.type is FrameType.REQUEST and frame.correlation != opening.exchange:
+            raise Malformed("the correlation id is not the exchange's")
+        message = jsonrpc.read(frame) if frame.protocol in JSON_RPC else None
+        request = Request(
+            opening.method,
+            opening.scheme,
+            opening.host,
+            opening.port,
+            opening.target,
+            checks.unpack_fields(opening.fields),
+            frame.message if message else _body(opening, frame),
+            frame.protocol == ProtocolId.WEBSOCKET,
+        )
+        delivery = Delivery(
+            checks.checked_request(request),
+            _PROTOCOLS.get(opening.protocol, Protocol.HTTP),
+            (message.method or None) if message else None,
+            carriage.effect_of(frame),
+            opening.agent[:MAX_TEXT],
+            self._link.channel.name,
+            opening.traceparent[:MAX_TEXT],
+            opening.tracestate[:MAX_TEXT],
+        )
+        return delivery, message
+
+    def _socket_message(self, frame: Frame) -> None:
+        if (answer := self._answers.get(frame.correlation)) and answer.socket:
+            try:
+                answer.socket.feed(frame)
+            except Malformed as error:
+                answer.socket.close(INTERNAL_ERROR, str(error))
+
+
+def _body(opening: Open, frame: Frame) -> bytes:
+    if frame.protocol == ProtocolId.GUARD_LINK:
+        return b""
+    if frame.type is not FrameType.REQUEST:
+        raise Malformed(f"an exchange cannot open with this {frame.type.name} frame")
+    if frame.protocol == ProtocolId.OPAQUE:
+        opaque.declared(frame)
+    if frame.protocol != ProtocolId.HTTP:
+        return frame.message
+    carried = http.read_request(frame)
+    if (carried.method, carried.target) != (opening.method, opening.target):
+        raise Malformed("the link and the frame name different requests")
+    return carried.body

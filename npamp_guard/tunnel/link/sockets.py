@@ -1,0 +1,115 @@
+"""A WebSocket between two guards: two streams under protocol_id 4, with a label on each message."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+
+from npamp_guard.errors import Refused, SocketClosed
+from npamp_guard.messages import Socket, SocketMessage
+from npamp_guard.npamp.bridge import opaque, stream
+from npamp_guard.npamp.bridge.envelope import Frame
+from npamp_guard.npamp.bridge.registry import ProtocolId
+from npamp_guard.npamp.errors import Malformed
+from npamp_guard.tunnel.carriage import effect_of, label_for
+from npamp_guard.tunnel.link.credit import Allowance, Window
+from npamp_guard.tunnel.link.link import Link
+from npamp_guard.tunnel.link.messages import Close
+
+TEXT = b"text/plain; charset=utf-8"
+MESSAGE_COST = 64  # of credit, beside a message's length, so that empty ones are bounded too
+POLICY_VIOLATION, TOO_BIG, INTERNAL_ERROR = 1008, 1009, 1011  # RFC 6455 §7.4.1
+_MAX_REASON = 123  # octets (RFC 6455 §5.5)
+
+
+class LinkedSocket:
+    """A `Socket` whose other end is the peer's."""
+
+    def __init__(self, link: Link, exchange: bytes, on_closed: Callable[[], object]) -> None:
+        self.allowance = Allowance(link)
+        self._link = link
+        self._exchange = exchange
+        self._on_closed = on_closed
+        self._window = Window(link, exchange)
+        self._producer = stream.Producer(ProtocolId.WEBSOCKET, exchange)
+        self._consumer = stream.Consumer()
+        self._inbox: deque[tuple[SocketMessage, int]] = deque()
+        self._changed = asyncio.Event()
+        self._closed: tuple[int, str] | None = None
+
+    async def receive(self) -> SocketMessage:
+        while not self._inbox:
+            self._raise_if_closed()
+            self._changed.clear()
+            await self._changed.wait()
+        message, cost = self._inbox.popleft()
+        self._window.consumed(cost)
+        return message
+
+    async def send(self, message: SocketMessage) -> None:
+        data, limit = message.data, self._link.theirs.body_bytes
+        octets, media_type = (data.encode(), TEXT) if isinstance(data, str) else (data, opaque.OCTETS)
+        if len(octets) > limit:
+            self.close(TOO_BIG, f"a message is larger than {limit} bytes (the peer's limits.body_bytes)")
+        self._raise_if_closed()
+        await self.allowance.spend(len(octets) + MESSAGE_COST)
+        self._raise_if_closed()
+        frame = opaque.declare(self._producer.event(octets), media_type)
+        frame.label = label_for(message.label)
+        self._link.send(None, [frame])
+
+    def close(self, code: int = 1000, reason: str = "") -> None:
+        if self._closed is None:
+            self._link.send(Close(self._exchange, code, _fitted(reason)), [self._producer.end()])
+            self.ended(code, reason)
+
+    def feed(self, frame: Frame) -> None:
+        """Raises `Malformed`."""
+        self._consumer.accept(frame)
+        cost = len(frame.message) + MESSAGE_COST
+        self._window.received(cost)
+        try:
+            data = frame.message.decode() if frame.media_type == TEXT else frame.message
+        except UnicodeDecodeError:
+            raise Malformed("a text message is not UTF-8") from None
+        self._inbox.append((SocketMessage(data, effect_of(frame)), cost))
+        self._changed.set()
+
+    def ended(self, code: int, reason: str) -> None:
+        """Messages that have arrived are still read first."""
+        if self._closed is None:
+            self._closed = code if 1000 <= code < 5000 else INTERNAL_ERROR, _fitted(reason)
+            self._changed.set()
+            self.allowance.grant(1 << 62)  # wakes whoever is waiting to send
+            self._on_closed()
+
+    def _raise_if_closed(self) -> None:
+        if self._closed is not None:
+            raise SocketClosed(*self._closed)
+
+
+async def join(peer: LinkedSocket, server: Socket) -> None:
+    """Relays both ways until the socket has ended."""
+    async with asyncio.TaskGroup() as relays:
+        both = [relays.create_task(_relay(*ends)) for ends in ((peer, server), (server, peer))]
+        await asyncio.wait(both, return_when=asyncio.FIRST_COMPLETED)
+        for relay in both:
+            relay.cancel()
+
+
+async def _relay(source: Socket, sink: Socket) -> None:
+    try:
+        while True:
+            message = await source.receive()
+            try:
+                await sink.send(message)
+            except SocketClosed:
+                continue  # the other relay ends the socket, once it has passed on the sink's last words
+    except SocketClosed as closed:
+        sink.close(closed.code, closed.reason)
+    except Refused as refused:
+        for end in (source, sink):
+            end.close(POLICY_VIOLATION, _fitted(refused.verdict.explanation))
+
+
+def _fitted(reason: str) -> str:
+    return reason.encode(errors="replace")[:_MAX_REASON].decode(errors="ignore")

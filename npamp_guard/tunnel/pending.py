@@ -1,0 +1,84 @@
+"""The response that a caller on the ingress is waiting for, put together from a peer's frames."""
+
+import asyncio
+from collections.abc import Callable
+
+from npamp_guard.messages import Headers, Request, Response, Socket
+from npamp_guard.npamp.errors import Malformed
+from npamp_guard.streams import Pipe
+from npamp_guard.tunnel.checks import expected_length
+
+
+class PendingResponse:
+    """Raises `Malformed` for parts that come out of order, or that contradict the head."""
+
+    def __init__(
+        self, request: Request, on_abandon: Callable[[], None], on_read: Callable[[int], None] | None = None
+    ) -> None:
+        self.request = request
+        self._on_read = on_read
+        self._on_abandon = on_abandon
+        self._outcome: Response | Exception | None = None
+        self._waiter: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._pipe: Pipe | None = None
+        self._remaining: int | None = None
+
+    @property
+    def begun(self) -> bool:
+        return self._outcome is not None
+
+    @property
+    def buffered(self) -> int:
+        return self._pipe.buffered if self._pipe else 0
+
+    async def response(self) -> Response:
+        try:
+            await self._waiter
+        except asyncio.CancelledError:
+            self._on_abandon()
+            raise
+        outcome = self._outcome
+        assert outcome is not None
+        if isinstance(outcome, Exception):
+            raise outcome
+        if self._pipe is not None and (body := self._pipe.whole()) is not None:
+            return Response(outcome.status, outcome.headers, body)
+        return outcome
+
+    def whole(self, status: int, headers: Headers, body: bytes, socket: Socket | None = None) -> None:
+        if expected_length(self.request, status, headers) not in (None, len(body)):
+            raise Malformed("the body's length is not the one that its head declares")
+        self._settle(Response(status, headers, body, socket))
+
+    def begin(self, status: int, headers: Headers) -> None:
+        remaining = expected_length(self.request, status, headers)
+        pipe = Pipe(self._on_read, self._on_abandon)
+        self._settle(Response(status, headers, pipe))
+        self._pipe, self._remaining = pipe, remaining
+
+    def feed(self, data: bytes) -> None:
+        if self._pipe is None:
+            raise Malformed("part of a body came before its head")
+        if self._remaining is not None:
+            self._remaining -= len(data)
+            if self._remaining < 0:
+                raise Malformed("the body is longer than its head declares")
+        self._pipe.feed(data)
+
+    def end(self) -> None:
+        if self._pipe is None or self._remaining:
+            raise Malformed("the response ended before it was whole")
+        self._pipe.end()
+
+    def fail(self, failure: Exception) -> None:
+        if self._pipe is not None:
+            self._pipe.end(failure)
+        elif self._outcome is None:
+            self._settle(failure)
+
+    def _settle(self, outcome: Response | Exception) -> None:
+        if self._outcome is not None:
+            raise Malformed("the response has two heads")
+        self._outcome = outcome
+        if not self._waiter.done():
+            self._waiter.set_result(None)

@@ -1,0 +1,129 @@
+"""The Streamable HTTP server that the ingress plays for an MCP client whose server is behind a standard peer.
+
+The peer's notifications and requests name no HTTP exchange, so this chooses a stream of the app's for each.
+"""
+
+from collections import deque
+from collections.abc import Callable
+
+from npamp_guard.errors import CutShort, NotDelivered
+from npamp_guard.messages import Response
+from npamp_guard.npamp.bridge import jsonrpc
+from npamp_guard.npamp.bridge.envelope import Frame, FrameType
+from npamp_guard.npamp.bridge.failures import Code
+from npamp_guard.npamp.bridge.jsonrpc import Message
+from npamp_guard.npamp.errors import Malformed
+from npamp_guard.streams import Pipe
+from npamp_guard.surfaces import sse
+from npamp_guard.tunnel.channel import Channel
+from npamp_guard.tunnel.limits import MAX_BACKLOG, MAX_UNANSWERED
+from npamp_guard.tunnel.sessions import Recent
+from npamp_guard.tunnel.standard.exchanges import EVENT_STREAM, EventExchange, accepts_events
+
+_SUBSCRIPTION_KEY = "io.modelcontextprotocol/subscriptionId"
+
+
+class McpFrontend:
+    """`session` is empty while the association serves clients of 2026-07-28, who share it."""
+
+    def __init__(self, channel: Channel, limit: int, on_event: Callable[[EventExchange], None]) -> None:
+        self.session = ""
+        self.calls: dict[str, EventExchange] = {}  # by id as text, oldest first
+        self._channel = channel
+        self._limit = limit
+        self._on_event = on_event
+        self._by_progress_token: dict[str, EventExchange] = {}
+        self._asked: Recent[bytes] = Recent(MAX_UNANSWERED)  # correlation ids, by the server's id
+        self._stream: Pipe | None = None
+        self._backlog: deque[bytes] = deque()
+
+    @property
+    def is_listening(self) -> bool:
+        return self._stream is not None and not self._stream.ended
+
+    def clashes(self, request: Message) -> bool:
+        """NPAMP-CC-JSONRPC §8.2: an id is not used again while its first request is outstanding."""
+        return str(request.id) in self.calls or _progress_token(request) in self._by_progress_token
+
+    def add(self, request: Message, exchange: EventExchange) -> None:
+        self.calls[str(request.id)] = exchange
+        if (token := _progress_token(request)) is not None:
+            self._by_progress_token[token] = exchange
+
+    def remove(self, request: Message) -> None:
+        self.calls.pop(str(request.id), None)
+        if (token := _progress_token(request)) is not None:
+            self._by_progress_token.pop(token, None)
+
+    def awaits(self, reply: Message) -> bool:
+        return self._asked.get(reply.id) is not None
+
+    def correlation_of(self, reply: Message) -> bytes:
+        if (correlation := self._asked.take(reply.id)) is None:
+            raise NotDelivered("the reply answers no request that the peer has open")
+        return correlation
+
+    def listen(self) -> Response:
+        """The GET stream. A new one takes the place of the old, whose client may be gone unnoticed."""
+        self.end_stream()
+        self._stream = Pipe()
+        while self._backlog:
+            self._stream.feed(self._backlog.popleft())
+        return Response(200, EVENT_STREAM, self._stream)
+
+    def end_stream(self, failure: Exception | None = None) -> None:
+        if self._stream is not None:
+            self._stream.end(failure)
+
+    def on_frame(self, frame: Frame) -> None:
+        try:
+            message = jsonrpc.read(frame)
+        except Malformed as error:
+            self._channel.reject(frame, Code.ENVELOPE_MALFORMED, str(error))
+            return
+        if not self._deliver(message):
+            self._channel.reject(frame, Code.NOT_DELIVERED, "no client of this association is listening")
+        elif frame.type is FrameType.REQUEST:
+            self._asked.put(message.id, frame.correlation)
+
+    def _deliver(self, message: Message) -> bool:
+        if (exchange := self._call_for(message)) is not None:
+            exchange.event(message.raw)
+            self._on_event(exchange)
+            return True
+        event = sse.encode(message.raw, b"message")
+        if self._stream is not None and self.is_listening:
+            self._stream.feed(event)
+            if self._stream.buffered > 2 * self._limit:
+                self.end_stream(CutShort("the client is not reading its event stream"))
+            return True
+        has_room = len(self._backlog) < MAX_BACKLOG and sum(map(len, self._backlog)) < self._limit
+        if self.session and has_room:
+            self._backlog.append(event)
+        return bool(self.session) and has_room
+
+    def _call_for(self, message: Message) -> EventExchange | None:
+        if message.method == "notifications/progress":
+            candidates = [self._by_progress_token.get(str(message.at("params", "progressToken")))]
+        elif (subscription := message.at("params", "_meta", _SUBSCRIPTION_KEY)) is not None:
+            candidates = [self.calls.get(str(subscription))]
+        elif self.session:
+            candidates = list(reversed(self.calls.values()))
+        else:
+            # Without a session the calls may be different clients', who must not hear each other's news.
+            working = (call for call in self.calls.values() if not _is_subscription(call))
+            candidates = list(working)
+            if len(candidates) > 1:
+                return None
+        return next(
+            (call for call in candidates if call and accepts_events(call.pending.request.headers)), None
+        )
+
+
+def _is_subscription(call: EventExchange) -> bool:
+    return call.request is not None and call.request.method == "subscriptions/listen"
+
+
+def _progress_token(request: Message) -> str | None:
+    token = request.at("params", "_meta", "progressToken")
+    return None if token is None else str(token)

@@ -1,0 +1,69 @@
+"""The exchanges that one association has open on the egress, each a task, and their bounds."""
+
+import asyncio
+import logging
+from collections.abc import Coroutine, Hashable
+from typing import Any
+
+from npamp_guard.errors import CutShort, Refused, TransportFailure
+from npamp_guard.settings.model import Limits
+from npamp_guard.tunnel.limits import MAX_HELD_BYTES
+
+log = logging.getLogger(__name__)
+
+
+class Workload:
+    def __init__(self, limits: Limits) -> None:
+        self.accepting = True
+        self._limits = limits
+        self._tasks: dict[Hashable, asyncio.Task[None]] = {}
+        self._held_bytes = 0
+
+    def __len__(self) -> int:
+        return len(self._tasks)
+
+    def __contains__(self, key: Hashable) -> bool:
+        task = self._tasks.get(key)
+        return task is not None and not task.done()
+
+    def objection(self, size: int) -> str | None:
+        """Why a request of this size cannot be taken now."""
+        if not self.accepting:
+            return "the egress is shutting down"
+        if len(self._tasks) >= self._limits.open_calls:
+            return f"the egress has {self._limits.open_calls} calls open for this peer (limits.open_calls)"
+        if self._held_bytes + size > MAX_HELD_BYTES + self._limits.body_bytes:
+            return "the egress holds too many large requests from this peer"
+        return None
+
+    def start(self, key: Hashable, size: int, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        def finished(task: asyncio.Task[None]) -> None:
+            self._held_bytes -= size
+            if self._tasks.get(key) is task:
+                del self._tasks[key]
+
+        self._held_bytes += size
+        task = self._tasks[key] = asyncio.create_task(work)
+        task.add_done_callback(finished)
+        return task
+
+    def cancel(self, key: Hashable) -> bool:
+        """Whether the exchange was still running."""
+        task = self._tasks.get(key)
+        return task is not None and not task.cancelling() and task.cancel()
+
+    def cancel_all(self) -> None:
+        for key in self._tasks:
+            self.cancel(key)
+
+    async def finished(self) -> None:
+        if self._tasks:
+            await asyncio.wait(self._tasks.values())
+
+
+def as_failure(error: Exception) -> Refused | TransportFailure:
+    """A fault of our own ends the one exchange, and nothing says that its server did not act."""
+    if isinstance(error, Refused | TransportFailure):
+        return error
+    log.error("an exchange failed on the egress", exc_info=error)
+    return CutShort(f"the egress failed with {type(error).__name__}")

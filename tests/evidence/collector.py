@@ -1,0 +1,96 @@
+"""An OTLP/HTTP receiver that decodes with the official protobuf types."""
+
+import threading
+from dataclasses import dataclass
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceRequest
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+from opentelemetry.proto.trace.v1.trace_pb2 import Span, Status
+
+
+def as_dict(attributes):
+    return {each.key: getattr(each.value, each.value.WhichOneof("value")) for each in attributes}
+
+
+@dataclass
+class SeenSpan:
+    service: str
+    name: str
+    kind: str
+    trace_id: str
+    span_id: str
+    parent_id: str
+    failed: bool
+    attributes: dict
+    links: list[str]
+
+
+class Collector(ThreadingHTTPServer):
+    """One that is `silent` takes each request and never answers."""
+
+    def __init__(self, silent=False):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.received = []  # (path, headers, body)
+        self.answering = threading.Event()
+        if not silent:
+            self.answering.set()
+        threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
+
+    def close(self):
+        self.answering.set()
+        self.shutdown()
+        self.server_close()
+
+    def _decoded(self, kind, path):
+        return [kind.FromString(body) for at, _, body in list(self.received) if at == path]
+
+    @property
+    def everything(self):
+        return b"".join(body for _, _, body in self.received)
+
+    def spans(self, **attributes):
+        """`spans(side="egress")` filters on `npamp.side`."""
+        wanted = {f"npamp.{name}": value for name, value in attributes.items()}
+        seen = [
+            SeenSpan(
+                as_dict(group.resource.attributes)["service.name"],
+                span.name,
+                Span.SpanKind.Name(span.kind).removeprefix("SPAN_KIND_"),
+                span.trace_id.hex(),
+                span.span_id.hex(),
+                span.parent_span_id.hex(),
+                span.status.code == Status.STATUS_CODE_ERROR,
+                as_dict(span.attributes),
+                [link.span_id.hex() for link in span.links],
+            )
+            for request in self._decoded(ExportTraceServiceRequest, "/v1/traces")
+            for group in request.resource_spans
+            for scope in group.scope_spans
+            for span in scope.spans
+        ]
+        return [span for span in seen if wanted.items() <= span.attributes.items()]
+
+    def metrics(self):
+        """The latest data points of each metric, by name."""
+        return {
+            metric.name: getattr(metric, metric.WhichOneof("data")).data_points
+            for request in self._decoded(ExportMetricsServiceRequest, "/v1/metrics")
+            for group in request.resource_metrics
+            for scope in group.scope_metrics
+            for metric in scope.metrics
+        }
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        body = self.rfile.read(int(self.headers["Content-Length"]))
+        self.server.received.append((self.path, self.headers, body))
+        self.server.answering.wait()
+        self.send_response(200)
+        self.send_header("Content-Length", "0")
+        self.end_headers()
+
+    def log_message(self, *_):
+        pass

@@ -1,0 +1,3 @@
+from tests.tunnel.bench import bench
+
+__all__ = ["bench"]
