@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
+from typing import Any
 
 import yaml
 
@@ -77,7 +78,7 @@ class Guards:
             name: value for name, value in os.environ.items() if not _LEADS_OUTSIDE.fullmatch(name)
         }
         with (self._folder / f"{side}.log").open("wb") as log:
-            streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log} | pipes
+            streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log} | pipes
             with subprocess.Popen(command, cwd=self._folder, env=environment, **streams) as process:
                 try:
                     yield process

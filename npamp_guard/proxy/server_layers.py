@@ -163,7 +163,7 @@ class ServerConnection(server.ConnectionHandler):
     async def write(self, data: bytes) -> None:
         """After a 101."""
         await self.server_event(_Batch([core.RequestData(_STREAM_ID, data)]))
-        await super().drain_writers()
+        await server.ConnectionHandler.drain_writers(self)
 
     def close(self) -> None:
         self._closed = True

@@ -40,7 +40,7 @@ class _PeerRoute:
 
     async def check(self, request: Request) -> None:
         self.destinations.check_own(request)
-        self.dialler.require_route(request.url)
+        self.dialler.require_route(request)
 
     async def send(self, delivery: Delivery) -> Response:
         return await self.dialler.send(delivery)

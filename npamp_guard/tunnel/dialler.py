@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from npamp_guard.calls import Effect, denial
+from npamp_guard.calls import denial
 from npamp_guard.errors import NotDelivered, Refused
-from npamp_guard.messages import Delivery, Response
+from npamp_guard.messages import Delivery, Request, Response
 from npamp_guard.settings.model import Limits
 from npamp_guard.settings.peers import DialledPeer, LinkSettings
 from npamp_guard.tunnel.affinity import Affinity
@@ -74,18 +74,19 @@ class Dialler:
         for channel in channels:
             await channel.association.wait_closed()
 
-    async def send(self, delivery: Delivery) -> Response:
-        request = delivery.request
+    def require_route(self, request: Request) -> list[Peering]:
+        """The peers that may carry it. Raises `Refused` if there is none."""
         url = request.url
         candidates = [route.peering for route in self._routes if route.covers(url)]
         if not candidates:
             reason = f"No peer has a route to {request.scheme}://{request.authority}{request.path}."
             remedy = "Add the URL to the `routes` of a peer under `ingress.peers`."
-            raise Refused(
-                denial(
-                    "routes", reason, remedy, Effect.DESTRUCTIVE if delivery.label is None else delivery.label
-                )
-            )
+            raise Refused(denial("guard.routes", reason, remedy))
+        return candidates
+
+    async def send(self, delivery: Delivery) -> Response:
+        request = delivery.request
+        candidates = self.require_route(request)
         if len(candidates) == 1:
             return (await _first_to_deliver(candidates, delivery))[1]
         home = self._affinity.home_of(request)

@@ -127,7 +127,14 @@ async def test_a_push_url_inside_a_message_is_judged_too(client, host):
 
 def test_the_method_names_of_version_0_3(pair, host):
     def say(text):
-        return {"message": {"kind": "message", "messageId": "m", "role": "user", "parts": [{"kind": "text", "text": text}]}}
+        return {
+            "message": {
+                "kind": "message",
+                "messageId": "m",
+                "role": "user",
+                "parts": [{"kind": "text", "text": text}],
+            }
+        }
 
     with pair.client() as http:
 
@@ -139,7 +146,9 @@ def test_the_method_names_of_version_0_3(pair, host):
         assert task["status"]["state"] == "completed"
         for method in "message/send", "message/stream":
             assert "forbidden-word" in rpc_reply(post(method, say("forbidden")))["error"]["message"]
-        assert sse_data(post("message/stream", say("hi")).text)[-1]["result"]["status"]["state"] == "completed"
+        assert (
+            sse_data(post("message/stream", say("hi")).text)[-1]["result"]["status"]["state"] == "completed"
+        )
 
         push = {"taskId": task["id"], "pushNotificationConfig": {"url": f"{host.origin}/forbidden/hook"}}
         assert REFUSED in post("tasks/pushNotificationConfig/set", push).json()["error"]["message"]

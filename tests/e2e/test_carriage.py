@@ -60,14 +60,23 @@ def test_a_fast_call_does_not_wait_for_a_slow_one(client, server, slow_call):
     assert not slow_call.done()
 
 
-PROGRESS = {"jsonrpc": "2.0", "method": "notifications/progress", "params": {"progressToken": 1, "progress": 1}}
+PROGRESS = {
+    "jsonrpc": "2.0",
+    "method": "notifications/progress",
+    "params": {"progressToken": 1, "progress": 1},
+}
 STATUS = {"jsonrpc": "2.0", "id": 1, "result": {"statusUpdate": {"taskId": "t"}}}
 STREAMS = {  # the request, and an event that may be repeated in answer to it
     "http": ("GET", "/events", {}, {"n": 1}),
     "mcp": ("POST", "/mcp", rpc_request("resources/read", {"uri": "note://a"}), PROGRESS),
     "mcp-get": ("GET", "/mcp", {"headers": {**ACCEPT, "Mcp-Session-Id": "s"}}, PROGRESS),
     "a2a": ("POST", "/rpc", {"json": {"jsonrpc": "2.0", "id": 1, "method": "SendStreamingMessage"}}, STATUS),
-    "agui": ("POST", "/agent", {"json": RUN}, {"type": "TEXT_MESSAGE_CONTENT", "messageId": "m", "delta": "a"}),
+    "agui": (
+        "POST",
+        "/agent",
+        {"json": RUN},
+        {"type": "TEXT_MESSAGE_CONTENT", "messageId": "m", "delta": "a"},
+    ),
     "openai": (
         "POST",
         "/v1/chat/completions",
@@ -182,7 +191,9 @@ def test_an_expired_session_is_reported_and_pins_stay(client, lab):
     assert len(server.calls("tools/list")) == 1
 
 
-@pytest.mark.parametrize("request_", [rpc_request("tools/list"), tool_call("never_listed")], ids=["list", "call"])
+@pytest.mark.parametrize(
+    "request_", [rpc_request("tools/list"), tool_call("never_listed")], ids=["list", "call"]
+)
 def test_an_oauth_challenge_passes_and_no_token_is_logged(pair, client, lab, request_):
     """agentgateway/agentgateway#1390. A call must bring the challenge too, though the tool is not yet known."""
     challenge = 'Bearer error="invalid_token", resource_metadata="http://127.0.0.1/.well-known/resource"'

@@ -18,7 +18,9 @@ POLICY = effects(
     non_idempotent_write="deny",
     destructive="deny",
     labels=[{"match": {"server": "http://127.0.0.1:*/api/agents/**"}, "effect": "read_only"}],
-    rules=[{"id": "joker", "match": {"server": "http://127.0.0.1:*/api/agents/joker/run"}, "decision": "allow"}],
+    rules=[
+        {"id": "joker", "match": {"server": "http://127.0.0.1:*/api/agents/joker/run"}, "decision": "allow"}
+    ],
 )
 
 
@@ -68,7 +70,9 @@ def test_a_durable_agent_stand_in(pair, client, lab):
     assert [response.status_code for response in (accepted, *polls)] == [202, 202, 200]
     assert polls[-1].json()["response"] == "ECHO: hi"
     assert not host.saw("banker")
-    assert [record["effect"] for record in pair.egress.decisions(protocol="durable")] == ["non_idempotent_write"] * 2
+    assert [record["effect"] for record in pair.egress.decisions(protocol="durable")] == [
+        "non_idempotent_write"
+    ] * 2
 
 
 @pytest.mark.parametrize(

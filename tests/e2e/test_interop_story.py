@@ -40,7 +40,9 @@ def answer(message):
             about = {"serverInfo": {"name": "site", "version": "1"}, "capabilities": {"tools": {}}}
             return {"result": {"protocolVersion": "2025-11-25", **about}}
         case "tools/list", _:
-            tools = [{"name": name, "inputSchema": {"type": "object"}, "annotations": HINTS} for name in TOOLS]
+            tools = [
+                {"name": name, "inputSchema": {"type": "object"}, "annotations": HINTS} for name in TOOLS
+            ]
             return {"result": {"tools": tools}}
         case "tools/call", {"arguments": {"per_page": str()}}:
             return {"result": {"isError": True, "content": [{"type": "text", "text": "Bad per_page"}]}}
@@ -55,7 +57,9 @@ def answer(message):
 
 def test_the_story(lab, maf_version):
     server, pair = lab.raw(site), lab.pair(POLICY)
-    steps = lab.maf(pair, maf_version).call(PROBE, "probe", url=f"{server.origin}/site/mcp", session_id=SESSION)
+    steps = lab.maf(pair, maf_version).call(
+        PROBE, "probe", url=f"{server.origin}/site/mcp", session_id=SESSION
+    )
 
     alive = {"isError": False, "text": "From get_site_info"}
     too_large = '{"jsonrpc": "2.0", "id": null, "error": {"code": -32003, "message": "Request too large"}}'

@@ -163,7 +163,9 @@ async def test_the_get_stream_carries_notifications_and_delete_ends_the_session(
     async with connect(pair, server, message_handler=heard.put) as client:
         await until(lambda: any(seen.method == "GET" for seen in server.requests), "the GET stream")
         await client.call_tool("announce")
-        assert (await asyncio.wait_for(heard.get(), PATIENCE)).method == "notifications/resources/list_changed"
+        assert (
+            await asyncio.wait_for(heard.get(), PATIENCE)
+        ).method == "notifications/resources/list_changed"
 
     [ending] = [seen for seen in server.requests if seen.method == "DELETE"]
     sessions = {seen.header("Mcp-Session-Id") for seen in server.requests} - {None}

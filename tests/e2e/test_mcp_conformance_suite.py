@@ -13,8 +13,12 @@ from tests.harness.suite_server import suite_server
 PROGRAMS = ROOT / "build" / "conformance" / "node_modules" / ".bin"
 
 pytestmark = [
-    pytest.mark.skipif(not PROGRAMS.exists(), reason="the suite is not installed; `make conformance-suite` does that"),
-    pytest.mark.filterwarnings("ignore::mcp.MCPDeprecationWarning"),  # the suite asks for logging and sampling
+    pytest.mark.skipif(
+        not PROGRAMS.exists(), reason="the suite is not installed; `make conformance-suite` does that"
+    ),
+    pytest.mark.filterwarnings(
+        "ignore::mcp.MCPDeprecationWarning"
+    ),  # the suite asks for logging and sampling
 ]
 
 
@@ -35,7 +39,9 @@ def run_suite(origin, revision, folder):
     subprocess.run(command, env=clean_environment(), capture_output=True, check=False)
     return {
         re.sub(r"-\d{4}-\d\d-\d\dT.*", "", file.parent.name): [
-            (check["id"], check["status"]) for check in json.loads(file.read_text()) if check["status"] != "INFO"
+            (check["id"], check["status"])
+            for check in json.loads(file.read_text())
+            if check["status"] != "INFO"
         ]
         for file in folder.glob("*/checks.json")
     }

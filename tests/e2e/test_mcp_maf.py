@@ -18,7 +18,9 @@ CALLS = (READ, ("delete_note", {"name": "plan"}), ("tidy_up", {}), READ)
 @pytest.fixture(scope="module")
 def pair(module_lab):
     """Its ingress lets `tidy_up` by, so that one refusal comes from each side."""
-    lax = effects(destructive="deny", rules=[{"id": "tidy", "match": {"tool": "tidy_up"}, "decision": "allow"}])
+    lax = effects(
+        destructive="deny", rules=[{"id": "tidy", "match": {"tool": "tidy_up"}, "decision": "allow"}]
+    )
     return module_lab.pair(lax, egress_policy=DEFAULT)
 
 

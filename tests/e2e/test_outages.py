@@ -88,7 +88,9 @@ def test_a_cut_a2a_exchange_raises(app, lab, fail, binding, when):
         return fail(exchange)
 
     server = lab.raw(agent)
-    [answer] = app.call(A2A_CALLER, "converse", origin=server.origin, binding=binding, stream=True, prompts=["hi"])
+    [answer] = app.call(
+        A2A_CALLER, "converse", origin=server.origin, binding=binding, stream=True, prompts=["hi"]
+    )
     assert answer.startswith("raised: ") and "npamp-guard" in answer
     assert [seen.method for seen in server.requests] == ["GET", "POST"]
 

@@ -40,7 +40,9 @@ def play_client(recording, proxy, server):
     target = recording["url"].removeprefix(f"http://{urlsplit(recording['url']).netloc}")
     fields = list({**recording["request_headers"], "Host": server.address}.items())
     connection = http.client.HTTPConnection(proxy, timeout=PATIENCE)
-    connection.putrequest(recording["method"], server.origin + target, skip_host=True, skip_accept_encoding=True)
+    connection.putrequest(
+        recording["method"], server.origin + target, skip_host=True, skip_accept_encoding=True
+    )
     for name, value in fields:
         connection.putheader(name, value)
     connection.endheaders(recording["request_body"].encode())
@@ -69,7 +71,9 @@ def test_both_ends_see_what_was_recorded(pair, lab, public_data, name, piece_siz
             continue
         headers = end_to_end(recording["response_headers"].items())
         assert answer == (recording["status"], headers, recording["response_body"].encode()), where
-        arrived = [(seen.method, seen.target, end_to_end(seen.headers), seen.body) for seen in server.requests]
+        arrived = [
+            (seen.method, seen.target, end_to_end(seen.headers), seen.body) for seen in server.requests
+        ]
         assert arrived == [sent], where
 
 
