@@ -11,52 +11,9 @@ from npamp_guard.policy.paths import Anchors
 
 # Other schemes, such as an MCP server's `memo://`, name nothing on the network.
 _NETWORK_SCHEMES = frozenset(
-    [
-        "http",
-        "https",
-        "ws",
-        "wss",
-        "ftp",
-        "ftps",
-        "sftp",
-        "scp",
-        "ssh",
-        "git",
-        "svn",
-        "rsync",
-        "smb",
-        "nfs",
-        "tcp",
-        "udp",
-        "telnet",
-        "tftp",
-        "gopher",
-        "dict",
-        "ldap",
-        "ldaps",
-        "imap",
-        "imaps",
-        "pop3",
-        "smtp",
-        "smtps",
-        "s3",
-        "gs",
-        "abfss",
-        "wasbs",
-        "postgres",
-        "postgresql",
-        "mysql",
-        "mongodb",
-        "redis",
-        "rediss",
-        "amqp",
-        "amqps",
-        "mqtt",
-        "grpc",
-        "socks4",
-        "socks5",
-        "socks5h",
-    ]
+    "http https ws wss ftp ftps sftp scp ssh git svn rsync smb nfs tcp udp telnet tftp gopher dict ldap "
+    "ldaps imap imaps pop3 smtp smtps s3 gs abfss wasbs postgres postgresql mysql mongodb redis rediss "
+    "amqp amqps mqtt grpc socks4 socks5 socks5h".split()
 )
 _URL = re.compile(r"(?:view-source:|blob:|jar:|git\+)?(([a-z][a-z0-9+.-]{0,30}):(/?).*)", re.I | re.DOTALL)
 _EMBEDDED_URL = re.compile(r"\b[a-z][a-z0-9+]{1,15}://[^\s\"'`<>()\\|]+", re.I)

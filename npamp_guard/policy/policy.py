@@ -1,6 +1,7 @@
 """A loaded policy. A call takes the strictest ruling of all the sections."""
 
 import hashlib
+from collections.abc import Set
 from dataclasses import dataclass
 
 from npamp_guard.calls import Basis, Call, Decision, Effect, Origin, Protocol, Verdict
@@ -117,6 +118,33 @@ class Policy:
             services = len(set(map(_host, _destinations(case))))
             ruling = stricter(ruling, quantities.judge_first_call(self.limits, call, services)) or ruling
         return _verdict(ruling, case.facts.effect)
+
+    def foresee(self, call: Call, lacks: Set[str]) -> tuple[Verdict, str | None]:
+        """The verdict on a call that `lacks` some of its fields, and the one that could change it, if any."""
+        verdict = self.decide(call)
+        if not lacks or _is_too_long(call):
+            return verdict, None
+        case = self._open(call, traced=True)
+        objection = self._ward_objection(case)
+        if "url" in lacks and self._network and self._network.reads_queries:
+            return verdict, "url"
+        if objection and objection.decision is Decision.DENY:
+            return verdict, None
+        if "arguments" in lacks:
+            varies = call.origin is Origin.MODEL and case.tool is not None and case.tool.effect_varies
+            if varies or self._effects.reads_arguments(case.facts):
+                return verdict, "arguments"
+        if verdict.decision is Decision.DENY:
+            return verdict, None  # the other sections only ever add objections
+        if "arguments" in lacks and case.footprint and (self._filesystem or self._network):
+            return verdict, "arguments"
+        if self._boundaries and call.origin is not Origin.SERVER:
+            return verdict, next((name for name in ("arguments", "content") if name in lacks), None)
+        return verdict, None
+
+    def footprint(self, call: Call) -> Footprint | None:
+        """None for a call whose arguments name no paths or URLs that the policy would judge."""
+        return self._open(call, traced=True).footprint
 
     def redact(self, call: Call) -> Redaction | None:
         boundaries = self._boundaries

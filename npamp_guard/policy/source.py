@@ -51,7 +51,7 @@ def load_policy(
     path: Path, *, home: str | None = None, cwd: str | None = None, dry_run: bool = False
 ) -> Policy:
     """`home` and `cwd` are the agent's, and by default this process's."""
-    return _compile(path, _read(path), _anchors(home, cwd), dry_run)
+    return _compile(path, _read(path), anchors_for(home, cwd), dry_run)
 
 
 def shipped_policy(name: Literal["default", "read-only", "strict"]) -> str:
@@ -69,7 +69,7 @@ class PolicyFile:
 
     def __init__(self, path: Path, *, home: str | None = None, cwd: str | None = None) -> None:
         self.path = path
-        self._anchors = _anchors(home, cwd)
+        self._anchors = anchors_for(home, cwd)
         self._handled: bytes | str = _read(path)  # the file's bytes, or why it cannot be read
         self._latest: bytes | str = self._handled
         self.current = _compile(path, self._handled, self._anchors)
@@ -96,7 +96,7 @@ class PolicyFile:
         return True
 
 
-def _anchors(home: str | None, cwd: str | None) -> Anchors:
+def anchors_for(home: str | None, cwd: str | None) -> Anchors:
     here = Anchors(Path.home().as_posix(), Path.cwd().as_posix())
     home = here.resolve(home or "~")
     return Anchors(home, Anchors(home, here.cwd).resolve(cwd or posixpath.curdir))

@@ -88,6 +88,11 @@ class Tool:
     http_method: str = "GET"  # when its arguments give none
     declared: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # argument → kinds, from a mapping
 
+    @property
+    def effect_varies(self) -> bool:
+        """With its arguments: an HTTP method, or the kind of patch."""
+        return self.capability == HTTP or self.name == "apply_patch_call"
+
 
 def words_of(name: str) -> list[str]:
     """`mcp__fs__readFile` and `targetURLs` fall apart where a reader would part them."""

@@ -193,5 +193,5 @@ def test_tools_for_a_model_whose_replies_cannot_be_read_need_a_waiver(pair, lab)
         assert (refusal.status_code, model.requests) == (403, [])
         assert "model_replies" in refusal.json()["error"]["message"]
         assert client.post(url, json=chat).is_success
-    with lab.pair(effects(waivers=WAIVER)).client() as client:
+    with lab.pair(effects(waivers={"model_replies": [f"{model.origin}/**"]})).client() as client:
         assert client.post(url, json=with_tools).is_success

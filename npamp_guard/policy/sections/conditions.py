@@ -52,11 +52,12 @@ class Condition:
             if name[0].isalpha() and name not in _FUNCTIONS:
                 raise value.error(f"CEL has no function {quoted(name)}; {suggestion(name, _FUNCTIONS)}")
         self._variables = [name for name in self._program.variables() if name in VARIABLES]
+        self.reads_arguments = "args" in self._variables
         self._spellings = set(re.findall(r"""[.'"](\w+)""", source))
         self._arguments = {name.casefold() for name in self._spellings}
 
     def holds(self, facts: dict[str, Any]) -> bool:
-        if "args" in self._variables:
+        if self.reads_arguments:
             self._refuse_twins(facts["args"])
         try:
             result = self._program.execute({name: facts[name] for name in self._variables})

@@ -103,6 +103,12 @@ class Effects:
             else self._refusal(call, facts.effect, why, decision)
         )
 
+    def reads_arguments(self, facts: Facts) -> bool:
+        rules = self._rule_index.matching(facts)
+        if any(rule.condition is None and rule.ruling.decision is Decision.DENY for rule in rules):
+            return False
+        return any(rule.condition and rule.condition.reads_arguments for rule in rules)
+
     def always_denies(self, facts: Facts, *, named: bool) -> bool:
         for rule in self._rule_index.matching(facts):
             if rule.ruling.decision is not Decision.DENY or rule.condition is None:

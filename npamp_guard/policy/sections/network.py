@@ -48,6 +48,7 @@ class Network:
             for rule in _read_rule(item, key == "deny")
         ]
         self._matcher = PatternSet((rule.pattern.regex(widened=rule.denies), rule) for rule in self._rules)
+        self.reads_queries = any(rule.pattern.query is not None for rule in self._rules)
         self._jurisdictions = section.fields.get("model_jurisdictions")
         if self._jurisdictions:
             for listed in self._jurisdictions.fields(keys("allow", "deny")).values():

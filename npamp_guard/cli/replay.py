@@ -1,0 +1,75 @@
+import json
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from npamp_guard.cli.log_input import LogArgument, counted, reading
+from npamp_guard.cli.options import ConfigOption, settings_or_defaults
+from npamp_guard.policy import load_policy
+from npamp_guard.rollout.history import past_calls
+from npamp_guard.rollout.replay import Replayed, Report, replay
+from npamp_guard.text import printable
+
+EXIT_CHANGES = 1
+_IDENTIFYING = ("seq", "time", "trace_id", "side", "agent", "protocol", "method", "tool", "url")
+
+
+def command(
+    policy: Annotated[Path, typer.Option("--policy", metavar="FILE", help="The WARD.md to try.")],
+    log: LogArgument = None,
+    config: ConfigOption = None,
+    strict: Annotated[
+        bool, typer.Option("--strict", help="Exit 1 if a call changes or cannot be judged.")
+    ] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print a line of JSON for each such call.")] = False,
+) -> None:
+    """List the decisions in an audit log that another policy would change. Nothing is run."""
+    settings = settings_or_defaults(config)
+    tried = load_policy(policy, home=settings.home, cwd=settings.cwd, dry_run=True)
+    report = Report()
+    with reading(log or settings.audit_path, "Replaying") as (reader, bar):
+        for result in replay(tried, past_calls(reader.records())):
+            report.add(result)
+            if as_json and (result.changed or result.verdict is None):
+                bar.print(_as_json(result))
+    if not as_json:
+        _print_rows(report)
+    same = report.total - report.changed - report.unjudged
+    print(
+        f"{counted(report.total, 'call')}: {report.changed:,} would change, {same:,} would not,"
+        f" {report.unjudged:,} cannot be judged.",
+        file=sys.stderr if as_json else sys.stdout,
+    )
+    if strict and same < report.total:
+        raise typer.Exit(EXIT_CHANGES)
+
+
+def _as_json(result: Replayed) -> str:
+    verdict = result.verdict
+    line = {key: result.past.record[key] for key in _IDENTIFYING} | {
+        "was": str(result.past.decision),
+        "decision": verdict and str(verdict.decision),
+        "rule": verdict and verdict.rule,
+        "reason": verdict.reason if verdict else f"It cannot be judged: {result.why_not}.",
+    }
+    return json.dumps(line)
+
+
+def _print_rows(report: Report) -> None:
+    for heading, judged in (("Would change", True), ("Cannot be judged", False)):
+        rows = [
+            (row, count) for row, count in report.rows.most_common() if (row.becomes is not None) is judged
+        ]
+        if rows:
+            print(f"{heading}:")
+        for row, count in rows:
+            change, why = (
+                (f"{row.was} -> {row.becomes}", f"rule {row.why}") if judged else (f"was {row.was}", row.why)
+            )
+            print(printable(f"{count:>7,}  {change:<25}  {row.call}  {row.server}  [{why}]", 1000))
+    if report.unlisted:
+        print(f"{counted(report.unlisted, 'more call')}, which --json lists.")
+    if any("not in the log" in row.why for row in report.rows):
+        print("To judge those, record with --record-arguments.")

@@ -1,0 +1,112 @@
+"""What an app was seen to do, summed up in bounded memory."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from npamp_guard.calls import Basis, Blindness, Call, Effect, Origin, Protocol
+from npamp_guard.errors import InputError
+from npamp_guard.policy import Policy
+from npamp_guard.policy.footprint import Operation
+from npamp_guard.policy.paths import Anchors
+from npamp_guard.rollout.history import PastCall
+from npamp_guard.rollout.limits import MAX_KINDS
+from npamp_guard.rollout.patterns import Addresses, Files, is_plain
+
+_NO_RULES = "## Capabilities\n\ndefault: allow\n"
+
+
+class Kind(NamedTuple):
+    """Calls that one rule can describe."""
+
+    agent: str
+    server: str  # a pattern; empty for a function of the app
+    protocol: Protocol
+    is_tool: bool
+    name: str  # the tool, or else the method
+    effect: Effect
+    unlabelled: bool  # destructive only because nobody has said what it does
+    relabelled: bool  # the effect is the word of the policy that was in force
+
+
+@dataclass(slots=True)
+class Habits:
+    anchors: Anchors
+    kinds: Counter[Kind] = field(default_factory=Counter)
+    addresses: Addresses = field(default_factory=Addresses)
+    urls: defaultdict[str, set[str]] = field(default_factory=lambda: defaultdict(set))  # pattern → methods
+    files: defaultdict[Operation, Files] = field(default_factory=lambda: defaultdict(Files))
+    unread: set[tuple[Blindness, str]] = field(default_factory=set)
+    refused: int = 0  # and so no habit
+    unwritable: int = 0  # by a name or URL that no pattern can spell
+    without_arguments: int = 0
+    first: str = ""
+    last: str = ""
+    _neutral: Policy = field(init=False)
+
+    def __post_init__(self) -> None:
+        self._neutral = Policy(_NO_RULES, "WARD.md", self.anchors)
+
+    def add(self, past: PastCall) -> None:
+        if not past.ran:
+            self.refused += 1
+            return
+        kind = self._kind_of(past)
+        if kind is None:
+            self.unwritable += 1
+            return
+        self.kinds[kind] += 1
+        self.first, self.last = self.first or past.record["time"], past.record["time"]
+        self._note_reach(past)
+        if len(self.kinds) + len(self.urls) + sum(map(len, self.files.values())) > MAX_KINDS:
+            raise InputError(
+                f"the log holds more than {MAX_KINDS:,} kinds of call, too many for a policy that a person"
+                " can read. Learn from one agent, with --agent"
+            )
+
+    def _kind_of(self, past: PastCall) -> Kind | None:
+        call = past.call
+        name = call.method if call.tool is None else call.tool
+        server = self.addresses.pattern_for(call.server) if call.server else ""
+        if server is None or not is_plain(name) or not past.lacks.isdisjoint(("tool", "method")):
+            return None
+        effect = Effect[past.record["effect"].upper()]
+        natural = self._neutral.decide(replace(call, claimed=None, unlabeled=False)).effect
+        built_in = call.origin is Origin.MODEL and self._neutral.toolbox.named(name).effect is not None
+        unlabelled = call.basis in (Basis.UNANNOTATED, Basis.UNLISTED, Basis.UNKNOWN) and not built_in
+        return Kind(
+            call.agent,
+            server,
+            call.protocol,
+            call.tool is not None,
+            name,
+            effect,
+            unlabelled and effect is Effect.DESTRUCTIVE,
+            effect < natural,
+        )
+
+    def _note_reach(self, past: PastCall) -> None:
+        call = past.call
+        if call.http_method and not call.url.startswith("stdio:"):
+            self._note_url(call.url, call.http_method)
+        for url in call.reaches:
+            self._note_url(url, "POST")
+        if call.blindness is not None and (pattern := self.addresses.pattern_for(call.url)):
+            self.unread.add((call.blindness, pattern))
+        self._note_arguments(call, recorded="arguments" not in past.record.get("omitted", ()))
+
+    def _note_arguments(self, call: Call, *, recorded: bool) -> None:
+        footprint = self._neutral.footprint(call)
+        if footprint is None:
+            return
+        self.without_arguments += not recorded or footprint.unreadable is not None
+        for address in footprint.urls:
+            if address.certain:
+                self._note_url(address.url, address.method)
+        for file in footprint.files:
+            if file.certain:
+                self.files[file.operation].add(file.path)
+
+    def _note_url(self, url: str, method: str) -> None:
+        if pattern := self.addresses.pattern_for(url):
+            self.urls[pattern].add(method.upper())

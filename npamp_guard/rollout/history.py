@@ -1,0 +1,61 @@
+"""The calls in an audit log: each once, though it may have been held, and judged on both sides."""
+
+from collections import OrderedDict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from npamp_guard.calls import Call, Decision
+from npamp_guard.evidence import Record
+from npamp_guard.evidence.records import call_of
+from npamp_guard.rollout.limits import RECENT_SPANS
+
+
+@dataclass(frozen=True, slots=True)
+class PastCall:
+    call: Call
+    record: Record
+    decision: Decision  # the policy's, before any person answered
+    ran: bool
+    lacks: frozenset[str]  # the fields of `call` that the log left out or masked
+
+
+class _Recent:
+    def __init__(self) -> None:
+        self._spans: OrderedDict[str, None] = OrderedDict()
+
+    def add(self, span: str) -> None:
+        self._spans[span] = None
+        if len(self._spans) > RECENT_SPANS:
+            self._spans.popitem(last=False)
+
+    def __contains__(self, span: object) -> bool:
+        return span in self._spans
+
+
+def past_calls(records: Iterable[Record]) -> Iterator[PastCall]:
+    """What the guard refused by itself, such as an unreadable body, is left out: no policy changes that."""
+    known_to_the_ingress, held = _Recent(), _Recent()
+    for record in records:
+        if record["kind"] != "decision":
+            continue
+        span, stopped = record["span_id"], record["enforced"] and record["decision"] != "allow"
+        repeated = record["side"] == "egress" and record.get("parent_span_id") in known_to_the_ingress
+        if repeated or record["side"] == "ingress":
+            known_to_the_ingress.add(span)
+        if record.get("held"):
+            held.add(span)
+            continue
+        # What an egress takes out of a reply never comes to the ingress.
+        if repeated and not (stopped and record["origin"] != "app"):
+            continue
+        asked = span in held or "approver" in record
+        if asked or not record["rule"].startswith("guard."):
+            decision = Decision.REQUIRE_APPROVAL if asked else Decision[record["decision"].upper()]
+            yield PastCall(call_of(record), record, decision, not stopped, _lacking(record))
+
+
+def _lacking(record: Record) -> frozenset[str]:
+    lacks = {*record.get("omitted", ()), *record.get("altered", ())}
+    if "arguments" in record and "arguments" not in lacks:
+        lacks.discard("content")  # the rest of the body is the protocol's own wrapping
+    return frozenset(lacks)

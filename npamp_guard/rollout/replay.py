@@ -1,0 +1,81 @@
+"""What another policy would have said to the calls in a log."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from npamp_guard.calls import Decision, Verdict
+from npamp_guard.evidence.wording import call_text
+from npamp_guard.policy import Policy
+from npamp_guard.rollout.history import PastCall
+from npamp_guard.rollout.limits import MAX_KINDS
+
+_COUNTED_RULES = ("limits.", "spending.", "rates.", "incident.")
+_WHY_NOT = {
+    "arguments": "its arguments are not in the log",
+    "content": "its body is not in the log",
+    "url": "its query is masked in the log",
+}
+_MASKED = "a secret in its arguments is masked in the log"
+_COUNTED = "a limit decided it, and counters are not replayed"
+
+
+@dataclass(frozen=True, slots=True)
+class Replayed:
+    past: PastCall
+    verdict: Verdict | None  # None if the log does not hold enough to judge by
+    why_not: str = ""
+
+    @property
+    def changed(self) -> bool:
+        return self.verdict is not None and self.verdict.decision is not self.past.decision
+
+
+def replay(policy: Policy, calls: Iterable[PastCall]) -> Iterator[Replayed]:
+    rates = {rate.id for rate in policy.limits.rates}
+    for past in calls:
+        verdict, needs = policy.foresee(past.call, past.lacks)
+        rule = past.record["rule"]
+        if verdict.decision is not Decision.DENY and (rule.startswith(_COUNTED_RULES) or rule in rates):
+            yield Replayed(past, None, _COUNTED)
+        elif needs is None:
+            yield Replayed(past, verdict)
+        elif past.record["policy"] == policy.digest:
+            yield Replayed(past, Verdict(past.decision, verdict.effect, rule, past.record["reason"]))
+        else:
+            masked = needs != "url" and "arguments" in past.record.get("altered", ())
+            yield Replayed(past, None, _MASKED if masked else _WHY_NOT[needs])
+
+
+class Row(NamedTuple):
+    was: Decision
+    becomes: Decision | None
+    call: str
+    server: str
+    why: str  # the new rule, or why there is none
+
+
+@dataclass(slots=True)
+class Report:
+    """Like calls share a row."""
+
+    total: int = 0
+    changed: int = 0
+    unjudged: int = 0
+    unlisted: int = 0  # changed or unjudged, and past the limit on rows
+    rows: Counter[Row] = field(default_factory=Counter)
+
+    def add(self, result: Replayed) -> None:
+        past, verdict = result.past, result.verdict
+        self.total += 1
+        self.changed += result.changed
+        self.unjudged += verdict is None
+        if verdict is not None and not result.changed:
+            return
+        becomes, why = (verdict.decision, verdict.rule) if verdict else (None, result.why_not)
+        row = Row(past.decision, becomes, call_text(past.record), past.call.server, why)
+        if row in self.rows or len(self.rows) < MAX_KINDS:
+            self.rows[row] += 1
+        else:
+            self.unlisted += 1
