@@ -83,7 +83,7 @@ class Judge:
     def session_of(self, call: Call) -> str:
         return self.services.run_id or (f"{call.caller}/{call.agent}" if call.caller else call.agent)
 
-    async def label(self, call: Call, server: str, list_tools: Callable[[], Awaitable[None]]) -> Call:
+    async def label(self, call: Call, server: str, list_tools: Callable[[], Awaitable[object]]) -> Call:
         """Give a tool call the effect that the server's own list gives it."""
         if call.tool is None:
             return call

@@ -26,13 +26,24 @@ MAX_REMEMBERED = 4096
 
 type Ask = Callable[[Message], Awaitable[Any]]
 
-_CREDENTIALS = (b"authorization", b"cookie", b"x-api-key", b"api-key")
+_CREDENTIALS = (b"authorization", b"cookie", b"x-api-key", b"api-key", b"mcp-session-id")
+_REDIRECTS = (301, 302, 307, 308)
+_MAX_CHALLENGE_BYTES = 64 << 10
+
+
+class NotListed(ValueError):
+    """`answer` is what the server says to any request like this one: sign in, go elsewhere, start again."""
+
+    def __init__(self, problem: str, answer: Response | None = None) -> None:
+        super().__init__(problem)
+        self.answer = answer
 
 
 @dataclass(slots=True)
 class _Listing:
     done: asyncio.Event
     expires: float
+    failure: NotListed | None = None
 
 
 class Listings:
@@ -41,8 +52,8 @@ class Listings:
     def __init__(self) -> None:
         self._recent: dict[tuple[str, int], _Listing] = {}
 
-    async def once(self, server: str, asker: int, like: Message, ask: Ask) -> None:
-        """Calls that arrive meanwhile wait for the same listing. One that fails leaves the tool unlisted."""
+    async def once(self, server: str, asker: int, like: Message, ask: Ask) -> NotListed | None:
+        """Calls that arrive meanwhile wait for the same listing. Returns why it failed, if it did."""
         key = (server, asker)
         listing = self._recent.get(key)
         if listing is None or listing.expires < time.monotonic():
@@ -51,6 +62,7 @@ class Listings:
             listing = self._recent[key] = _Listing(asyncio.Event(), time.monotonic() + FRESH_SECONDS)
             start_now(self._list(server, listing, like, ask))
         await listing.done.wait()
+        return listing.failure
 
     def forget(self, server: str) -> None:
         self._recent = {key: listing for key, listing in self._recent.items() if key[0] != server}
@@ -69,6 +81,7 @@ class Listings:
         ) as error:
             listing.expires = time.monotonic() + RETRY_SECONDS
             problem = printable(str(error) or "it took too long")
+            listing.failure = error if isinstance(error, NotListed) else NotListed(problem)
             log.warning("Could not list the tools of %s: %s", printable(mcp.server_url(server)), problem)
         finally:
             listing.done.set()
@@ -80,7 +93,10 @@ async def _ask_for_every_page(like: Message, ask: Ask) -> None:
         reply = await ask(mcp.list_request(f"npamp-guard-{secrets.token_hex(8)}", cursor, like))
         result = reply.get("result") if isinstance(reply, dict) else None
         if not isinstance(result, dict):
-            raise ValueError("tools/list was answered with an error")
+            error = reply.get("error") if isinstance(reply, dict) else None
+            message = error.get("message") if isinstance(error, dict) else None
+            own = isinstance(message, str) and message.startswith("npamp-guard: ")  # the way there is down
+            raise NotListed(printable(str(message)[13:]) if own else "tools/list was answered with an error")
         cursor = result.get("nextCursor")
         if not isinstance(cursor, str) or not cursor:
             return
@@ -112,7 +128,8 @@ async def ask_over_http(pipeline: Hop, like: Delivery, limit: int, request: Mess
     response = await pipeline(carrying(request, like))
     try:
         if response.status != 200:
-            raise ValueError(f"tools/list was answered with status {response.status}")
+            problem = f"tools/list was answered with status {response.status}"
+            raise NotListed(problem, await _for_the_caller(like, response))
         if media_type(response.headers) == sse.MEDIA_TYPE:
             return await _reply_among_events(response, request["id"], limit)
         return strict_json.loads(
@@ -120,6 +137,17 @@ async def ask_over_http(pipeline: Hop, like: Delivery, limit: int, request: Mess
         )
     finally:
         response.close()
+
+
+async def _for_the_caller(like: Delivery, response: Response) -> Response | None:
+    """Told that its tool is unlisted, a client would never learn that it must sign in, or start again."""
+    expired = response.status == 404 and header(like.request.headers, b"mcp-session-id")
+    if not (
+        expired or response.status in (401, *_REDIRECTS) or header(response.headers, b"www-authenticate")
+    ):
+        return None
+    body = await read_up_to(response.body, _MAX_CHALLENGE_BYTES)
+    return None if body is None else replace(response, body=body)
 
 
 async def _reply_among_events(response: Response, request_id: str, limit: int) -> Any:

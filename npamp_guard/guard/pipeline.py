@@ -14,7 +14,7 @@ from npamp_guard.guard import keep_alive
 from npamp_guard.guard.judge import Case, Judge, fault
 from npamp_guard.guard.legacy_sse import ACCEPTED, Endpoint, LegacyVoice, ListeningStream, endpoint_of
 from npamp_guard.guard.lineage import lineage_of
-from npamp_guard.guard.listing import Ask, Listings, ask_over_http, asker_of
+from npamp_guard.guard.listing import Ask, Listings, NotListed, ask_over_http, asker_of
 from npamp_guard.guard.model_turn import explain_mcp_refusal
 from npamp_guard.guard.relay import as_failure
 from npamp_guard.guard.return_path import ReturnPath
@@ -92,6 +92,7 @@ class _Exchange:
             self._legacy.conversation.server if self._legacy else mcp.server_key(delivery.request.url)
         )
         self._relisted = False
+        self._not_listed: NotListed | None = None
 
     async def worded(self, answer: typing.Awaitable[Response]) -> Response:
         try:
@@ -141,9 +142,15 @@ class _Exchange:
         if self._legacy is not None and isinstance(reading.voice, RpcVoice):
             self._voice = LegacyVoice(self._legacy, reading.voice)
         binding = problem is not None and not problem.forwardable
-        return reading, [
-            judge.open(call, lineage_of(call, delivery), verdict, binding=binding) for call in calls
-        ]
+        cases = [judge.open(call, lineage_of(call, delivery), verdict, binding=binding) for call in calls]
+        for case in filter(self._is_refused_as_unlisted, cases):
+            remedy = f"The guard asked the server for its tools, but {str(self._not_listed).rstrip('.')}."
+            case.verdict = replace(case.verdict, remedy=f"{remedy} {case.verdict.remedy}")
+        return reading, cases
+
+    def _is_refused_as_unlisted(self, case: Case) -> bool:
+        unlisted = self._not_listed is not None and case.call.basis is Basis.UNLISTED
+        return unlisted and case.verdict.rule == "effects.destructive" and not case.verdict.allowed
 
     async def _known_protocol(self) -> tuple[Protocol | None, StateUnavailable | None]:
         """A state that is down still refuses the call, but only after we know in which language."""
@@ -164,7 +171,7 @@ class _Exchange:
         ask: Ask = partial(ask_over_http, pipeline.handle, delivery, self._judge.limits.body_bytes)
         if self._legacy is not None:
             ask = self._legacy.conversation.ask
-        await pipeline.listings.once(self._server, asker_of(delivery), call.content, ask)
+        self._not_listed = await pipeline.listings.once(self._server, asker_of(delivery), call.content, ask)
 
     def _hold_key(self, request_id: object) -> tuple[str, str, object] | None:
         """Without a session, two clients' ids cannot be told apart."""
@@ -205,6 +212,8 @@ class _Exchange:
 
         refusal = await judge.settle(cases, prepare)
         if refusal is not None:
+            if self._not_listed and self._not_listed.answer and any(map(self._is_refused_as_unlisted, cases)):
+                return self._not_listed.answer
             await self._refuse(cases, refusal)
         try:
             if self._show is not None:

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from npamp_guard.errors import CutShort, Refused, TransportFailure
 from npamp_guard.messages import Headers, Response, Stream, header, media_type, without
-from npamp_guard.streams import Pipe, as_stream, read_up_to, start_now
+from npamp_guard.streams import HIGH_WATER_BYTES, Pipe, as_stream, read_up_to, start_now
 from npamp_guard.surfaces import codings, oversize, sse
 from npamp_guard.surfaces.strict_json import Ambiguous
 
@@ -78,6 +78,14 @@ async def watch_whole(response: Response, watcher: WholeWatcher, limit: int) -> 
     if released is body:
         return response if raw is response.body else replace(response, body=raw)
     return Response(response.status, with_body(response.headers, released), released)
+
+
+async def whole_if_measured(response: Response) -> Response:
+    """A server that declares a short length has the whole body already. Read whole, it can keep its length."""
+    length = header(response.headers, b"content-length")
+    if not length.isdecimal() or int(length) > HIGH_WATER_BYTES:
+        return response
+    return replace(response, body=await read_up_to(response.body, int(length)) or b"")
 
 
 class Tracked:

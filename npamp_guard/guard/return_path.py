@@ -13,7 +13,15 @@ from npamp_guard.guard.keep_alive import COMMENT
 from npamp_guard.guard.legacy_sse import Endpoint, ListeningStream
 from npamp_guard.guard.listing import Listings, carrying
 from npamp_guard.guard.model_turn import ModelTurn
-from npamp_guard.guard.relay import EventRelay, EventWatcher, Tracked, Unwatched, is_event_stream, watch_whole
+from npamp_guard.guard.relay import (
+    EventRelay,
+    EventWatcher,
+    Tracked,
+    Unwatched,
+    is_event_stream,
+    watch_whole,
+    whole_if_measured,
+)
 from npamp_guard.guard.reverse import CardRerouter, with_own_location
 from npamp_guard.messages import Delivery, Response, media_type
 from npamp_guard.surfaces import a2a, disguises, mcp
@@ -95,6 +103,8 @@ class ReturnPath:
             last_words = conversation.last_words
             if request.method == "GET":
                 watcher = self._listening = ListeningStream(request, conversation, relay, self._sessions)
+        if watcher.rewrites and not isinstance(response.body, bytes):
+            response = await whole_if_measured(response)
         if first.call.method in _ENDLESS_METHODS:
             self._judge.busy_cases.discard(first)
         # Only the last hop words a failure for the app.

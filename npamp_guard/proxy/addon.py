@@ -3,7 +3,7 @@
 import asyncio
 from typing import Any
 
-from mitmproxy import connection, exceptions, http
+from mitmproxy import connection, ctx, exceptions, http, tls
 from mitmproxy.proxy import layer, server_hooks
 
 from npamp_guard.messages import Delivery
@@ -52,6 +52,11 @@ class Interceptor:
     def next_layer(self, choice: layer.NextLayer) -> None:
         self._links[choice.context.client.id].choose_layer(choice)
         raise exceptions.AddonHalt  # or mitmproxy would choose, and might choose to pass bytes through
+
+    def tls_clienthello(self, hello: tls.ClientHelloData) -> None:
+        """mitmproxy takes the client's first offer, which is often HTTP/1.1; servers take HTTP/2."""
+        if ctx.options.http2 and b"h2" in hello.client_hello.alpn_protocols:
+            hello.context.client.alpn = b"h2"
 
     def server_connect(self, data: server_hooks.ServerConnectionHookData) -> None:
         if not isinstance(data.client, OwnClient):

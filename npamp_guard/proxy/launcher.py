@@ -23,7 +23,7 @@ def embed(folder: Path) -> None:
     embedded._legacy_log_events.uninstall()
     certificates = tlsconfig.TlsConfig()
     embedded.addons.add(proxyserver.Proxyserver(), certificates)
-    embedded.options.update(**REQUIRED_OPTIONS, server=False)
+    embedded.options.update(**REQUIRED_OPTIONS, server=False, mode=[])
     certificates.configure({"confdir"})
 
 

@@ -12,7 +12,7 @@ from npamp_guard.evidence import Evidence
 from npamp_guard.guard.admission import Admission
 from npamp_guard.guard.judge import Services
 from npamp_guard.identity import identity_for
-from npamp_guard.policy import PolicyFile, find_policy, mask_secrets
+from npamp_guard.policy import Concern, PolicyFile, find_policy, mask_secrets
 from npamp_guard.settings.load import load_settings
 from npamp_guard.settings.model import Settings
 from npamp_guard.state import Catalogue, open_store
@@ -58,7 +58,7 @@ async def open_services(
 ) -> AsyncIterator[Services]:
     policies = PolicyFile(settings.policy, home=settings.home, cwd=settings.cwd)
     for warning in policies.current.warnings if not worker else ():
-        log.warning("%s", warning)
+        log.log(logging.INFO if warning.concern is Concern.NOTE else logging.WARNING, "%s", warning)
     if settings.observe:
         log.warning("OBSERVING ONLY: the policy is NOT enforced. Calls that it would refuse are forwarded.")
     _make_folder(settings)
@@ -74,6 +74,7 @@ async def open_services(
         def reload_policy() -> None:
             if policies.refresh():
                 evidence.note("policy_reloaded", policy=policies.current.digest)
+                log.info("Reloaded the policy %s", policies.path)
 
         await stack.enter_async_context(repeating(reload_policy, evidence.tick))
         yield Services(settings, policies, store, Catalogue(store), admission, evidence, run_id)

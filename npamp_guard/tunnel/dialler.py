@@ -21,8 +21,12 @@ type Covers = Callable[[str], bool]
 
 @dataclass(frozen=True, slots=True)
 class _Route:
-    covers: Covers
+    patterns: Sequence[tuple[int, Covers]]  # each with the number of characters that it spells out
     peering: Peering
+
+    def closeness(self, url: str) -> int:
+        """Negative if no pattern covers the URL."""
+        return max((spelt for spelt, covers in self.patterns if covers(url)), default=-1)
 
 
 class Dialler:
@@ -51,13 +55,16 @@ class Dialler:
 
     def update(self, peers: Sequence[DialledPeer]) -> None:
         """A peer keeps its association unless more than its routes changed. A bad route changes nothing."""
-        compiled = [self._compile(peer.routes) for peer in peers]
+        compiled = [
+            [(len(pattern.replace("*", "")), self._compile([pattern])) for pattern in peer.routes]
+            for peer in peers
+        ]
         unused = {_without_routes(route.peering.peer): route.peering for route in self._routes}
         self._routes = []
-        for peer, covers in zip(peers, compiled, strict=True):
+        for peer, patterns in zip(peers, compiled, strict=True):
             kept = unused.pop(_without_routes(peer), None)
             self._routes.append(
-                _Route(covers, kept or Peering(self._identity, peer, self._link, self._limits))
+                _Route(patterns, kept or Peering(self._identity, peer, self._link, self._limits))
             )
         for peering in unused.values():
             peering.end("the peer was removed from the configuration")
@@ -75,14 +82,18 @@ class Dialler:
             await channel.association.wait_closed()
 
     def require_route(self, request: Request) -> list[Peering]:
-        """The peers that may carry it. Raises `Refused` if there is none."""
+        """The peers with the narrowest route to it. Raises `Refused` if there is none.
+
+        A wider route is no fallback: it may lead to an egress with a laxer policy.
+        """
         url = request.url
-        candidates = [route.peering for route in self._routes if route.covers(url)]
-        if not candidates:
+        closeness = [route.closeness(url) for route in self._routes]
+        best = max(closeness, default=-1)
+        if best < 0:
             reason = f"No peer has a route to {request.scheme}://{request.authority}{request.path}."
             remedy = "Add the URL to the `routes` of a peer under `ingress.peers`."
             raise Refused(denial("guard.routes", reason, remedy))
-        return candidates
+        return [route.peering for route, each in zip(self._routes, closeness, strict=True) if each == best]
 
     async def send(self, delivery: Delivery) -> Response:
         request = delivery.request

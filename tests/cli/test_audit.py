@@ -122,7 +122,7 @@ def test_readers_skip_and_report_lines_that_are_no_records(log):
         result = cli(*command, log)
         assert result.exit_code == 0 and "skipped 5 unreadable lines, the first at" in result.stderr
     log.write_text("policy: WARD.md\n")
-    with pytest.raises(InputError, match="audit.jsonl:1: is not a record"):
+    with pytest.raises(InputError, match=r"audit.jsonl:1: is not a record"):
         cli("audit", "show", log)
 
 

@@ -43,7 +43,9 @@ def host(lab):
         return f"deployed {target}"
 
     client = OpenAIChatCompletionClient(model="scripted", api_key="no-key", base_url=model.url)
-    add_agent_framework_fastapi_endpoint(site, maf.Agent(client, name="helper", tools=[Deploy]), "/agent")
+    add_agent_framework_fastapi_endpoint(
+        site, maf.Agent(client, name="helper", tools=[Deploy]), "/agent", single_user=True
+    )
     return SimpleNamespace(url=f"{lab.host(site).origin}/agent", model=model, ran=ran)
 
 

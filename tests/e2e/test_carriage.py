@@ -155,7 +155,8 @@ def test_a_quiet_run_is_not_cut_and_comments_pass_while_a_call_is_held(client, l
         exchange.event({"type": "TOOL_CALL_END", "toolCallId": "c"})
         exchange.event({"type": "RUN_FINISHED", **run})
 
-    with client.stream("POST", lab.raw(quiet).origin, json=RUN, headers=ACCEPT) as response:
+    offer = RUN | {"tools": [{"name": "FileRead", "description": "", "parameters": {}}]}
+    with client.stream("POST", lab.raw(quiet).origin, json=offer, headers=ACCEPT) as response:
         lines = events_of(response)
         assert "RUN_STARTED" in next(lines)
         for _ in range(3):
@@ -195,7 +196,7 @@ def test_an_expired_session_is_reported_and_pins_stay(client, lab):
     "request_", [rpc_request("tools/list"), tool_call("never_listed")], ids=["list", "call"]
 )
 def test_an_oauth_challenge_passes_and_no_token_is_logged(pair, client, lab, request_):
-    """agentgateway/agentgateway#1390. A call must bring the challenge too, though the tool is not yet known."""
+    """agentgateway/agentgateway#1390. A call to a tool that is not yet known brings the challenge too."""
     challenge = 'Bearer error="invalid_token", resource_metadata="http://127.0.0.1/.well-known/resource"'
     server = lab.raw(lambda exchange: exchange.reply("Sign in", 401, {"WWW-Authenticate": challenge}))
     headers = {**request_["headers"], "Authorization": "Bearer an-expired-token"}

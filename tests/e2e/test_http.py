@@ -165,7 +165,7 @@ def echo_socket():
 
 def test_a_websocket_is_refused_unless_the_policy_allows_its_url(lab):
     host = lab.host(echo_socket())
-    pair = lab.pair(effects(WAIVER))
+    pair = lab.pair(effects(waivers={"websockets": [f"ws://{host.address}/chat"]}))
     with pytest.raises(InvalidStatus) as refusal:
         connect(f"ws://{host.address}/other", proxy=pair.proxy_url, open_timeout=PATIENCE)
     assert refusal.value.response.status_code == 403

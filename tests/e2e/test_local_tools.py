@@ -136,7 +136,8 @@ def test_events_in_another_charset_are_refused(pair, lab):
 
 class TestWithOnlyOneStrictGuard:
     @pytest.fixture(scope="class", params=["ingress", "egress"])
-    def app(self, request, module_lab):
+    @classmethod
+    def app(cls, request, module_lab):
         near, far = (POLICY, ALLOW_ALL) if request.param == "ingress" else (ALLOW_ALL, POLICY)
         return module_lab.maf(module_lab.pair(near, egress_policy=far))
 
@@ -151,11 +152,13 @@ class TestACallThatPassesInTheReplyAndIsRefusedAsMcp:
     """The model is behind one egress, and the MCP server behind a stricter one."""
 
     @pytest.fixture(scope="class")
-    def server(self, module_lab):
+    @classmethod
+    def server(cls, module_lab):
         return module_lab.mcp("2025-11-25")
 
     @pytest.fixture(scope="class")
-    def ingress(self, module_lab, server):
+    @classmethod
+    def ingress(cls, module_lab, server):
         near, peers = module_lab.new_guard(ALLOW_ALL), []
         for policy, route in ((POLICY, f"{server.origin}/**"), (ALLOW_ALL, "**")):
             admitted = [{"name": "ingress", "key": near.key, "kind": "guard"}]

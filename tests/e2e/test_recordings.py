@@ -10,7 +10,7 @@ from tests.harness import ALLOW_ALL, PATIENCE
 
 FILES = """a2a-card a2a-jsonrpc a2a-rest agui devui mcp-2025-11-25 mcp-2026-07-28 mcp-legacy-sse openai-chat
     openai-responses refusals"""
-FRAMING = {"connection", "keep-alive", "transfer-encoding"}
+FRAMING = {"connection", "keep-alive", "proxy-connection", "transfer-encoding"}
 
 
 @pytest.fixture(scope="module")

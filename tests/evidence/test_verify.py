@@ -83,7 +83,7 @@ def test_swapped_records_are_named(lines, check, first, second):
 def test_a_repeated_or_inserted_line_is_named(lines, check):
     with pytest.raises(Broken, match=":5: record 4 is repeated"):
         check([*lines[:4], *lines[3:]])
-    with pytest.raises(Broken, match=":5: .* a line was put in its place"):
+    with pytest.raises(Broken, match=r":5: .* a line was put in its place"):
         check([*lines[:4], b'{"decision": "allow"}\n', *lines[4:]])
 
 
@@ -97,7 +97,7 @@ def test_an_edit_to_the_last_record_of_a_live_log_shows(lines, check, ending, re
 
 def test_new_hashes_do_not_get_past_a_checkpoint(lines, check):
     forged = rehashed([line.replace(b"tool_1", b"tool_x") for line in lines])
-    with pytest.raises(Broken, match="checkpoint 10 does not match .* records 2 to 10"):
+    with pytest.raises(Broken, match=r"checkpoint 10 does not match .* records 2 to 10"):
         check(forged)
     repointed = forged[-1].replace(*(json.loads(log[-2])["hash"].encode() for log in (lines, forged)))
     with pytest.raises(Broken, match="checkpoint 10 does not match"):

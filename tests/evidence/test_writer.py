@@ -234,9 +234,11 @@ def test_processes_with_different_keys_share_one_chain_through_rotations(tmp_pat
     for writer in start_writers(tmp_path, ["one", "two", "three"], 600):
         assert writer.wait() == 0
     path = tmp_path / "audit.jsonl"
-    assert Counter(record["tool"] for record in records_in(path, "decision")) == dict(
-        one=600, two=600, three=600
-    )
+    assert Counter(record["tool"] for record in records_in(path, "decision")) == {
+        "one": 600,
+        "two": 600,
+        "three": 600,
+    }
     assert len(records_in(path, "outcome")) == 1800
     assert len(verified(path).keys) == 3
 

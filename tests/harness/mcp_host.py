@@ -121,7 +121,7 @@ def _over_websocket(server):
 
 
 class McpHost(Host):
-    """`revision` is the newest that it speaks, or a transport: `sse` or `websocket`. `options` are the SDK's."""
+    """`revision` is the newest that it speaks, or else `sse` or `websocket`. `options` are the SDK's."""
 
     def __init__(self, revision="2026-07-28", port=0, **options):
         self.ran = []  # the names of the tools that ran

@@ -1,4 +1,4 @@
-"""An MCP server, on the official SDK, with the tools, resources and prompts that npm's conformance suite calls."""
+"""An MCP server, on the official SDK, with all that npm's conformance suite calls."""
 
 import asyncio
 import json

@@ -1,10 +1,11 @@
-"""The groups of upstream's conformance corpus that concern the core protocol. docs/npamp.md has the rest."""
+"""The groups of upstream's conformance corpus that concern a Bridge proxy. See docs/conformance.md."""
 
 import json
 
 import pytest
 
 from npamp_guard.npamp import frames, schedule, tlv
+from npamp_guard.npamp.bridge import envelope
 from npamp_guard.npamp.errors import ProtocolError
 from npamp_guard.npamp.frames import Frame, FrameReader
 from npamp_guard.npamp.records import TrafficKey
@@ -105,6 +106,44 @@ def frame_open(given):
     return opened(key_at(given["key"], given["iv"], given["seq"]), prefix, given["sealed"])
 
 
+def envelope_decode(given):
+    frame = envelope.decode(given["frameType"], unhex(given["payload"]))
+    return {
+        "protocol_id": frame.protocol,
+        "message_kind": envelope.MESSAGE_KINDS[frame.type],
+        "content_type": frame.content_type,
+        "flags": frame.flags,
+        "final": bool(frame.flags & envelope.FINAL),
+        "corr": frame.correlation.hex(),
+        "method": frame.method.decode(),
+        "safety": frame.label and {"effect": frame.label.effect, "scope": frame.label.scope.decode()},
+        "foreign": frame.message.hex(),
+    }
+
+
+def envelope_encode(given):
+    fields, safety = given["fields"], given["fields"]["safety"]
+    frame = envelope.Frame(
+        envelope.FrameType(fields["frameType"]),
+        fields["protocol_id"],
+        unhex(fields["corr"]),
+        unhex(fields["foreign"]),
+        envelope.ContentType(fields["content_type"]),
+        fields["method"].encode(),
+        safety and envelope.SafetyLabel(safety["effect"], safety["scope"].encode()),
+        flags=fields["flags"],
+    )
+    return {"payload": envelope.encode(frame).hex()}
+
+
+def correlate(given):
+    request, reply = (
+        envelope.decode(given[f"{role}FrameType"], unhex(given[f"{role}Payload"]))
+        for role in ("request", "reply")
+    )
+    return {"match": reply.type not in envelope.ASKING and reply.correlation == request.correlation}
+
+
 GROUPS = {
     "header.decode": (header_decode, 5),
     "header.encode": (header_encode, 1),
@@ -119,6 +158,9 @@ GROUPS = {
     "nonce.derive": (nonce_derive, 5),
     "frame.seal": (frame_seal, 3),
     "frame.open": (frame_open, 6),
+    "bridge.envelope.decode": (envelope_decode, 16),
+    "bridge.envelope.encode": (envelope_encode, 6),
+    "bridge.correlate": (correlate, 3),
 }
 
 

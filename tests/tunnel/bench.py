@@ -60,7 +60,7 @@ async def body_of(response):
 
 
 class Server:
-    """A hop that records, and answers with `reply`: a response, an exception, or a function that gives one."""
+    """A hop that records, and answers with `reply`: a response, an exception, or a function for one."""
 
     def __init__(self, reply=None):
         self.reply = Response(204) if reply is None else reply

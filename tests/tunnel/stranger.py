@@ -208,7 +208,7 @@ class Strangers:
 
 
 class Tap(Strangers):
-    """Stands between two guards, with a key that both pin. It records the frames, and may edit those going up."""
+    """Stands between two guards, with a key that both pin. It records frames, and may edit those going up."""
 
     def __init__(self):
         super().__init__()

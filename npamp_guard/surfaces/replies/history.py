@@ -66,7 +66,24 @@ def amend(dialect: Dialect, document: Any, denials: Mapping[str, Denial]) -> Any
         else:
             additions[id(exchange.asked_in)] += _amend_messages(exchange, denial, dialect)
     history = [each for entry in history for each in (entry, *additions.get(id(entry), ()))]
+    if dialect is Dialect.AGUI:
+        history = _without_gaps(history, denials)
     return None if history == original else {**document, _history_key(dialect): history}
+
+
+def _without_gaps(history: list[Any], denials: Mapping[str, Denial]) -> list[Any]:
+    """MAF 1.12 puts an empty message after the result that we added, and its host drops what follows that."""
+
+    def is_gap(before: Any, entry: Any, after: Any) -> bool:
+        return (
+            string_at(before, "toolCallId") in denials
+            and string_at(after, "role") == "tool"
+            and isinstance(entry, dict)
+            and {**entry, "id": ""} == {"id": "", "role": "assistant", "content": ""}
+        )
+
+    around = zip([None, *history], history, [*history[1:], None], strict=False)
+    return [entry for before, entry, after in around if not is_gap(before, entry, after)]
 
 
 def _was_denied(exchange: _Exchange, denial: Denial, *, id_is_shared: bool) -> bool:
