@@ -13,7 +13,7 @@ from npamp_guard.calls import Side, denial
 from npamp_guard.errors import InputError
 from npamp_guard.guard.pipeline import Pipeline, Show
 from npamp_guard.messages import Delivery, Response
-from npamp_guard.proxy import launcher
+from npamp_guard.proxy import launcher, stock_listeners
 from npamp_guard.proxy.addon import REQUIRED_OPTIONS, Interceptor
 from npamp_guard.proxy.doorway import Credentials
 from npamp_guard.settings.model import Limits, Settings
@@ -53,6 +53,10 @@ class Script:
             launcher.install(guard := _StockGuard(self._assembly))
         guard.add_side(self._side)
 
+    def running(self) -> None:
+        """For a script that is added to a mitmproxy which already runs."""
+        start_now(ctx.master.addons.get(Interceptor.name).running())
+
 
 class _StockGuard(Interceptor):
     """Refuses every call, and says why, for as long as its policy or configuration will not load."""
@@ -65,6 +69,7 @@ class _StockGuard(Interceptor):
         self._trouble = "it has no ingress"
         self._tried = asyncio.Event()
         self._life: asyncio.Task[None] | None = None
+        self._begun = False
         self._default_listeners = False
 
     def load(self, loader: addonmanager.Loader) -> None:
@@ -72,13 +77,14 @@ class _StockGuard(Interceptor):
         self._default_listeners = not any(map(options.has_changed, ("mode", "listen_port", "listen_host")))
         if options.ssl_insecure:
             log.warning("npamp-guard always verifies servers; give a private CA as `outbound.ca`")
-        options.update(**REQUIRED_OPTIONS, onboarding=False, listen_host=options.listen_host or "127.0.0.1")
+        options.update(**REQUIRED_OPTIONS, onboarding=False)
+        stock_listeners.keep_to_loopback()
         loader.add_option("npamp_config", str, "", "npamp-guard's configuration file.")
         loader.add_option("npamp_policy", str, "", "The WARD.md to enforce, in place of the configured one.")
 
     def add_side(self, side: Side) -> None:
         self._sides.add(side)
-        if self._life is not None:
+        if self._begun:
             return
         ctx.options.update(server=Side.INGRESS in self._sides)
         if self._default_listeners and side is Side.INGRESS and ctx.options.npamp_config:
@@ -90,13 +96,15 @@ class _StockGuard(Interceptor):
             if name in updated and getattr(ctx.options, name) != required:
                 raise exceptions.OptionsError(f"npamp-guard needs {name}={required}")
 
-    def running(self) -> None:
+    async def running(self) -> None:
         if others := [mode for mode in ctx.options.mode if not mode.startswith(_HTTP_MODES)]:
             log.error(
                 "npamp-guard cannot guard --mode %s; for a corporate proxy, set `outbound.proxy`", others[0]
             )
             ctx.master.shutdown()
-        elif self._life is None:
+        elif not self._begun:
+            self._begun = True
+            await stock_listeners.listen_as_the_options_say()
             self._life = start_now(self._live())
 
     async def done(self) -> None:

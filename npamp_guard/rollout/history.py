@@ -34,7 +34,7 @@ class _Recent:
 
 def past_calls(records: Iterable[Record]) -> Iterator[PastCall]:
     """What the guard refused by itself, such as an unreadable body, is left out: no policy changes that."""
-    known_to_the_ingress, held = _Recent(), _Recent()
+    known_to_the_ingress = _Recent()
     for record in records:
         if record["kind"] != "decision":
             continue
@@ -42,13 +42,12 @@ def past_calls(records: Iterable[Record]) -> Iterator[PastCall]:
         repeated = record["side"] == "egress" and record.get("parent_span_id") in known_to_the_ingress
         if repeated or record["side"] == "ingress":
             known_to_the_ingress.add(span)
-        if record.get("held"):
-            held.add(span)
-            continue
+        if stopped and record["decision"] == "require_approval":
+            continue  # a later record has the answer
         # What an egress takes out of a reply never comes to the ingress.
         if repeated and not (stopped and record["origin"] != "app"):
             continue
-        asked = span in held or "approver" in record
+        asked = "held" in record or "approver" in record
         if asked or not record["rule"].startswith("guard."):
             decision = Decision.REQUIRE_APPROVAL if asked else Decision[record["decision"].upper()]
             yield PastCall(call_of(record), record, decision, not stopped, _lacking(record))

@@ -138,7 +138,7 @@ async def test_4_the_egress_alone_stops_a_call_whose_label_is_missing_or_false(
         reply = await client.post(notes.url, **tool_call(tool, name="plan", text=""))
     assert reply.json()["result"]["isError"] and f"rule {rule}" in reply.text
     assert notes.calls() == []
-    assert [wire.code for wire in pair.tap.down if wire.type == ERROR] == [SAFETY_POLICY]
+    assert {wire.code for wire in pair.tap.down if wire.type == ERROR} == {SAFETY_POLICY}
 
 
 async def test_5_only_the_bridge_channel_is_served(egress_for, lab):

@@ -1,13 +1,15 @@
-"""Guards as users run them: `npamp-guard serve -c FILE`, each in a folder of its own."""
+"""Guards as users run them: `npamp-guard serve -c FILE` or stock mitmproxy, each in a folder of its own."""
 
 import json
 import os
 import re
+import shutil
 import signal
 import ssl
 import subprocess
 import sys
 from dataclasses import dataclass
+from pathlib import Path
 
 import httpx
 import yaml
@@ -16,6 +18,7 @@ from npamp_guard.identity import create_identity, key_text, public_key_of
 from tests.harness.relay import Relay
 from tests.harness.waiting import PATIENCE, wait_for
 
+ROOT = Path(__file__).parents[2]
 COMMAND = (sys.executable, "-m", "npamp_guard")
 ANY_PORT = "127.0.0.1:0"
 LOOPBACK = ["*://127.0.0.1:*/**", "*://localhost:*/**"]
@@ -55,12 +58,21 @@ class Guard:
             "cwd": "/workspace",
             "limits": {"drain_seconds": 1},
         }
+        self.command = [*COMMAND, "serve", "-c", self.config_path]
         self.process = None
         self.addresses = {}  # from the ready line: name to a list of HOST:PORT
         self._stderr_path = folder / "stderr.log"
         self._stderr_path.touch()
         self._launch = ((), {})
         self.write_policy(policy)
+
+    def in_stock(self, program, side):
+        """Have `mitmdump` or `mitmweb` run it, from a copy of the side's script: `self.script`."""
+        self.script = Path(shutil.copy(ROOT / "addons" / f"{side}.py", self.folder))
+        options = {"npamp_config": self.config_path, "confdir": self.folder / "state"}
+        self.command = [Path(sys.executable).with_name(program), "-s", self.script]
+        self.command += [f"--set={name}={value}" for name, value in options.items()]
+        return self
 
     def start(self, config=None, *, arguments=None, env=None):
         """Returns once it is ready. A second start takes the same ports, arguments and environment."""
@@ -69,8 +81,8 @@ class Guard:
         before = len(self.stderr)
         with self._stderr_path.open("ab") as stderr:
             self.process = subprocess.Popen(
-                [*COMMAND, "serve", "-c", self.config_path, *arguments],
-                env=clean_environment(**env),
+                [*self.command, *arguments],
+                env=clean_environment(PYTHONUNBUFFERED="1", **env),
                 stdin=subprocess.DEVNULL,
                 stdout=stderr,
                 stderr=stderr,

@@ -13,9 +13,9 @@ from pathlib import Path
 
 import pytest
 
+from tests.harness.guards import ROOT
 from tests.harness.waiting import PATIENCE
 
-ROOT = Path(__file__).parents[2]
 APP = Path(__file__).with_name("maf_app.py")
 
 
