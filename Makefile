@@ -17,15 +17,17 @@ lint: .venv/has-dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy --strict
+	$(BIN)/lint-imports --no-cache
 
-bench: .venv/has-dev
+bench: .venv/has-dev .venv-bench/has-fastmcp
 	$(BIN)/python -m benchmarks.run
+	$(BIN)/python -m benchmarks.audit
 
 # Two optional installs. The tests that need one are skipped without it.
 old-maf: .venv-old/has-maf
 conformance-suite: build/conformance/has-suite
 
-.venv/bin/python .venv-old/bin/python:
+.venv/bin/python .venv-old/bin/python .venv-bench/bin/python:
 	@python=$$(sh scripts/find-python) && echo "Making $(@:/bin/python=) with $$python" && \
 	    "$$python" -m venv --clear $(@:/bin/python=)
 
@@ -36,6 +38,10 @@ conformance-suite: build/conformance/has-suite
 
 .venv-old/has-maf: tests/harness/old-maf.txt | .venv-old/bin/python
 	.venv-old/bin/python $(PIP_INSTALL) --requirement $<
+	@touch $@
+
+.venv-bench/has-fastmcp: | .venv-bench/bin/python
+	.venv-bench/bin/python $(PIP_INSTALL) fastmcp==4.2.10
 	@touch $@
 
 # The suite needs Node 22, which npm brings as a package.

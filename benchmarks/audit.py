@@ -1,6 +1,6 @@
 """What the evidence costs a call, and the time and memory that its readers take for a long log.
 
-python benchmarks/audit.py [RECORDS]
+python -m benchmarks.audit [RECORDS]
 """
 
 import contextlib

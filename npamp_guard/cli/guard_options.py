@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from npamp_guard.policy import mask_secrets
 from npamp_guard.settings.model import Console, Settings
 
 PolicyOption = Annotated[
@@ -43,7 +44,7 @@ def with_flags(
 class _Formatter(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
         level = "" if record.levelno < logging.WARNING else f"{record.levelname.lower()}: "
-        return f"npamp-guard: {level}{record.message}"
+        return f"npamp-guard: {level}{mask_secrets(record.message)}"
 
 
 def log_to_stderr(level: int) -> None:

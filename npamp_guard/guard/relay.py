@@ -81,7 +81,7 @@ async def watch_whole(response: Response, watcher: WholeWatcher, limit: int) -> 
 
 
 async def whole_if_measured(response: Response) -> Response:
-    """A server that declares a short length has the whole body already. Read whole, it can keep its length."""
+    """A server that declares a short length has all the body already. Read whole, it keeps its length."""
     length = header(response.headers, b"content-length")
     if not length.isdecimal() or int(length) > HIGH_WATER_BYTES:
         return response

@@ -109,6 +109,8 @@ class _StockGuard(Interceptor):
 
     async def done(self) -> None:
         if self._life is not None:
+            ctx.options.update(server=False)
+            await stock_listeners.listen_as_the_options_say()
             self._life.cancel()
             await asyncio.wait([self._life])
 

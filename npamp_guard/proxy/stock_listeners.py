@@ -1,4 +1,4 @@
-"""Where stock mitmproxy listens. By default that is every interface, and it begins before it loads scripts."""
+"""Where stock mitmproxy listens. By default that is every interface, from before it loads scripts."""
 
 import asyncio
 

@@ -3,9 +3,7 @@
 import asyncio
 import contextlib
 import gc
-import logging
 import resource
-import time
 from collections.abc import AsyncIterator, Coroutine
 from typing import Any
 
@@ -19,9 +17,6 @@ from npamp_guard.service.sides import Sides
 from npamp_guard.settings.model import Ingress
 from npamp_guard.settings.values import Address
 
-log = logging.getLogger(__name__)
-
-FLUSH_SECONDS = 0.1  # for the last answers to leave their buffers
 MAX_OPEN_FILES = 65536
 
 
@@ -78,16 +73,6 @@ async def listening(
     finally:
         for server in servers:
             server.close()
-        sides.stop_accepting()
-        await _drain(sides, settings.limits.drain_seconds)
+        await sides.drain()
         if interceptor is not None:
             await interceptor.hang_up()
-
-
-async def _drain(sides: Sides, seconds: float) -> None:
-    deadline = time.monotonic() + seconds
-    while sides.busy and time.monotonic() < deadline:
-        await asyncio.sleep(0.02)
-    if sides.busy:
-        log.warning("Stopping with calls still open after %g s (`limits.drain_seconds`)", seconds)
-    await asyncio.sleep(FLUSH_SECONDS)

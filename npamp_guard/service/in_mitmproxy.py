@@ -42,4 +42,7 @@ class StockAssembly:
             if config is not None:
                 sides.follow_peers_in(config)
             sides.announce()
-            yield sides.pipelines.get(Side.INGRESS)
+            try:
+                yield sides.pipelines.get(Side.INGRESS)
+            finally:
+                await sides.drain()

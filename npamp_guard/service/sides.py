@@ -1,9 +1,11 @@
 """The ingress and the egress of one process, joined to their peers, with the console and health routes."""
 
+import asyncio
 import contextlib
 import logging
 import sys
 import tempfile
+import time
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 from functools import partial
@@ -30,6 +32,8 @@ from npamp_guard.state import StateUnavailable
 from npamp_guard.tunnel import Dialler, Listener, PeerStatus
 
 log = logging.getLogger(__name__)
+
+FLUSH_SECONDS = 0.1  # for the last answers to leave their buffers
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,10 +84,18 @@ class Sides:
     def busy(self) -> bool:
         return any(pipeline.judge.busy_cases for pipeline in self.pipelines.values())
 
-    def stop_accepting(self) -> None:
+    async def drain(self) -> None:
+        """Admit no more peers, and give calls in flight `limits.drain_seconds` to finish."""
         self.serving = False
         if self._listener is not None:
             self._listener.stop_accepting()
+        seconds = self._settings.limits.drain_seconds
+        deadline = time.monotonic() + seconds
+        while self.busy and time.monotonic() < deadline:
+            await asyncio.sleep(0.02)
+        if self.busy:
+            log.warning("Stopping with calls still open after %g s (`limits.drain_seconds`)", seconds)
+        await asyncio.sleep(FLUSH_SECONDS)
 
     async def start_egress(self, section: Egress, identity: Ed25519PrivateKey) -> Address:
         settings = self._settings

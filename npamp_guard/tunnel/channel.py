@@ -106,8 +106,8 @@ class Channel:
             log.warning("peer %s sent a malformed Bridge frame: %s%s", self.name, error, hint)
 
     def _log(self, direction: str, frame: Frame) -> None:
-        # In the HTTP class the method field holds the target, whose query may hold a credential.
-        method = frame.method.partition(b"?")[0].decode(errors="replace")
+        # In the HTTP class the method is followed by the target, which may hold a credential.
+        method = frame.method.partition(b" ")[0].decode(errors="replace")
         frame_log.info(
             "frame %s %s: %s protocol_id=%#04x content_type=%d correlation=%s method=%s label=%s%s octets=%d",
             direction,

@@ -109,4 +109,6 @@ def test_redaction_reaches_the_server_and_is_recorded(lab):
     with pair.client() as client:
         reply = rpc_reply(client.post(server.url, **tool_call("echo", text="Card 4111111111111111.")))
     assert reply["result"]["content"][0]["text"] == "Card [REDACTED]." and not server.saw("4111")
-    assert pair.ingress.decisions(tool="echo")[0]["rewrites"] == ["payment_card in params.arguments.text"]
+    assert pair.ingress.decisions(tool="echo")[0]["rewrites"] == [
+        "redacted payment_card in params.arguments.text"
+    ]

@@ -111,7 +111,7 @@ def test_no_credential_reaches_a_log_span_metric_or_page(pair, lab, collector):
     for guard in pair.ingress, pair.egress:
         origin, token = re.search(r"(http://\S+)/#token=(\S+)", guard.stderr).groups()
         with httpx.Client(trust_env=False, headers={"Authorization": f"Bearer {token}"}) as operator:
-            routes = [f"{origin}/api/{name}" for name in ("now", "tools", "waterfall")]
+            routes = [f"{origin}/api/{name}" for name in ("now", "tools")]
             for route in *routes, f"http://{guard.address('health')}/metrics":
                 evidence.append(operator.get(route).raise_for_status().text)
         evidence += [guard.stderr, guard.audit_path.read_text()]

@@ -1,6 +1,6 @@
-"""Makes one stage of a guard raise, while a file names it. Load it with `-s`, or run it in place of the command.
+"""Makes one stage of a guard raise, while a file names it.
 
-It is also an addon, whose own hooks raise on request.
+Load it with `-s`, or run it in place of the command. It is also an addon, whose own hooks raise on request.
 """
 
 import functools

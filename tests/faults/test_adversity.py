@@ -1,4 +1,4 @@
-"""Guards that die, links and disks that fail, and clients that misbehave. benchmarks/ times the recoveries."""
+"""Guards that die, links and disks that fail, and clients that misbehave."""
 
 import contextlib
 import gzip

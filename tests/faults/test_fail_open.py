@@ -1,9 +1,7 @@
-"""The ways in which mitmproxy lets traffic by. `serve` has none of the options; mitmdump is given them all."""
+"""The ways in which mitmproxy lets traffic by. `serve` has none of the options; mitmdump gets them all."""
 
 import gzip
 import json
-import subprocess
-import time
 
 import httpx
 import pytest
@@ -11,7 +9,7 @@ from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect as open_websocket
 
 from tests.faults import sabotage
-from tests.harness import PATIENCE, clean_environment, tool_call, wait_for
+from tests.harness import PATIENCE, tool_call, wait_for
 
 LAX_OPTIONS = {
     "defaults": (),
@@ -172,9 +170,7 @@ class TestStockOnly:
         slow = "import asyncio\nasync def running():\n    await asyncio.sleep(2)\n"
         guard = self.start(lab, witness, slow)
         guard.stop()
-        process = subprocess.Popen(guard.command, env=clean_environment(), stdout=subprocess.DEVNULL)
-        lab.callback(process.wait)
-        lab.callback(process.kill)
+        guard.launch()
         wait_for(lambda: "Refused by npamp-guard" in witness.call(guard, "delete"), "the first answer")
         assert witness.arrived == []
 
@@ -198,10 +194,8 @@ class TestStockOnly:
         guard.stop()
         policy = guard.policy_path.read_text()
         guard.policy_path.unlink()
-        process = subprocess.Popen(guard.command, env=clean_environment(), stdout=subprocess.DEVNULL)
-        lab.callback(process.wait)
-        lab.callback(process.kill)
+        guard.launch()
         wait_for(lambda: "guard.not_ready" in witness.call(guard), "the first answer")
         assert witness.raw.connections == 0
         guard.write_policy(policy)
-        wait_for(lambda: time.sleep(0.1) or witness.call(guard) is None, "service")
+        wait_for(lambda: witness.call(guard) is None, "service")

@@ -74,11 +74,10 @@ class Guard:
         self.command += [f"--set={name}={value}" for name, value in options.items()]
         return self
 
-    def start(self, config=None, *, arguments=None, env=None):
-        """Returns once it is ready. A second start takes the same ports, arguments and environment."""
+    def launch(self, config=None, *, arguments=None, env=None):
+        """Returns at once. A second launch takes the same ports, arguments and environment."""
         self._launch = arguments, env = (arguments or self._launch[0], env or self._launch[1])
         self.configure(config)
-        before = len(self.stderr)
         with self._stderr_path.open("ab") as stderr:
             self.process = subprocess.Popen(
                 [*self.command, *arguments],
@@ -87,6 +86,11 @@ class Guard:
                 stdout=stderr,
                 stderr=stderr,
             )
+
+    def start(self, config=None, **options):
+        """Returns once it is ready."""
+        before = len(self.stderr)
+        self.launch(config, **options)
 
         def ready_line():
             assert self.process.poll() is None, f"the guard ended:\n{self.stderr[before:]}"

@@ -13,7 +13,8 @@ from tests.harness import ALLOW_ALL, effects
 
 GUARDED = Policy(
     ALLOW_ALL
-    + "## Filesystem\ndeny:\n  - read: ~/.azure/**\n  - write: /etc/**\n  - delete: /data/**\ndefault: allow\n"
+    + "## Filesystem\ndeny:\n  - read: ~/.azure/**\n  - write: /etc/**\n"
+    + "  - delete: /data/**\ndefault: allow\n"
     + '## Network\ndeny: ["*://*.blocked.example/**"]\ndefault: allow\n',
     "WARD.md",
     Anchors("/home/agent", "/workspace"),

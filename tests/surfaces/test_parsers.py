@@ -16,8 +16,9 @@ from npamp_guard.surfaces import codings, sse, strict_json
 from npamp_guard.surfaces.recognise import Unreadable, read_request
 
 quick = settings(max_examples=200, derandomize=True, deadline=None, database=None)
-WORDS = """jsonrpc 2.0 id method params name arguments tools/call message/send messages model tools input result
-    error threadId runId message pushNotificationConfig url _meta type function stream configuration""".split()
+WORDS = """jsonrpc 2.0 id method params name arguments tools/call message/send messages model tools input
+    result error threadId runId message pushNotificationConfig url _meta type function stream
+    configuration""".split()
 word = st.sampled_from(WORDS)
 values = st.recursive(
     st.none() | st.booleans() | st.integers() | word | st.text(max_size=3),

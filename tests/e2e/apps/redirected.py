@@ -19,7 +19,7 @@ with Lab(Path(sys.argv[1])) as lab:
     servers = [lab.raw(), lab.raw(tls=authority.context())]
     pair = lab.pair(ingress={"transparent": "127.0.0.1:0"}, outbound={"ca": str(authority.path)})
     port = pair.ingress.address("transparent").rpartition(":")[2]
-    # A deployment tells the app from the guard by user. This namespace has one user, so here it is by address.
+    # A deployment tells the app from the guard by user. Here there is one user, so it is by address.
     rules = f"""table ip guard {{ chain out {{
         type nat hook output priority -100;
         ip saddr {APP_ADDRESS} meta l4proto tcp redirect to :{port}

@@ -1,0 +1,142 @@
+"""`make bench`, or `python -m benchmarks.run [PART…]`. It prints the tables of docs/performance.md."""
+
+import asyncio
+import resource
+import sys
+import time
+from collections import defaultdict
+from pathlib import Path
+from statistics import median, quantiles
+
+import uvloop
+
+from benchmarks import client, policy
+from benchmarks.setups import Bench, Setup
+from benchmarks.tables import print_table
+
+FASTMCP_PYTHON = Path(".venv-bench/bin/python").absolute()
+CONNECTIONS, ROUNDS, CALLS_A_ROUND = 32, 7, 2048
+
+
+async def compare(setups: list[Setup]) -> dict[str, float]:
+    """Each round visits every setup, so that a change in the machine's speed falls on all alike."""
+    rounds = defaultdict(list)
+    for number in range(ROUNDS + 1):
+        for setup in setups:
+            clients = await client.sessions(setup, CONNECTIONS)
+            cpu, began = setup.cpu_seconds(), time.perf_counter()
+            latencies = await client.calls(clients, CALLS_A_ROUND)
+            cpu, took = setup.cpu_seconds() - cpu, time.perf_counter() - began
+            alone = median(await client.calls(clients[:1], 100))
+            for each in clients:
+                each.close()
+            centiles = quantiles(latencies, n=100)
+            if number:  # the first warms up
+                figures = cpu / CALLS_A_ROUND * 1e6, CALLS_A_ROUND / took, centiles[49], centiles[98], alone
+                rounds[setup.name].append(figures)
+    bare = [figures[0] for figures in rounds[setups[1].name]]
+    rows = []
+    for setup in setups:
+        cpu, rate, *latencies = map(median, zip(*rounds[setup.name], strict=True))
+        ratios = [figures[0] / base for figures, base in zip(rounds[setup.name], bare, strict=True)]
+        cost = [f"{cpu:,.0f}", f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"]
+        times = [f"{latency * 1000:.1f}" for latency in latencies]
+        memory = " + ".join(map(str, setup.megabytes()))
+        rows.append([setup.name, *(cost if setup.processes else ["", ""]), f"{rate:,.0f}", *times, memory])
+    heads = ["Setup", "CPU µs a call", "Against bare", "Calls/s", "p50 ms", "p99 ms", "p50 alone", "MB"]
+    print_table(heads, rows)
+    return {name: median(figures[0] for figures in each) for name, each in rounds.items()}
+
+
+async def calls(bench: Bench) -> None:
+    setups = [bench.direct(), bench.bare(), bench.guard(), bench.pair()]
+    # The lean server accepts whatever is posted to it, and so stands in for a collector.
+    tracing = {"OTEL_EXPORTER_OTLP_TRACES_ENDPOINT": f"http://127.0.0.1:{bench.server}/0/traces"}
+    setups += [bench.guard("One guard, tracing", tracing), bench.pair("A pair, tracing", tracing)]
+    if FASTMCP_PYTHON.exists():
+        setups.append(bench.fastmcp(FASTMCP_PYTHON))
+    policy.report(bare_microseconds=(await compare(setups))[setups[1].name])
+
+
+async def events(bench: Bench) -> None:
+    setups = [bench.direct(), bench.bare(streaming=True), bench.guard(), bench.pair()]
+    rounds = [[await client.events(setup, 30_000) for setup in setups] for _ in range(ROUNDS)]
+    rates = [median(rates) for rates in zip(*rounds, strict=True)]
+    rows = [
+        [setup.name, f"{rate:,.0f}", f"{rate / rates[1]:.2f}"]
+        for setup, rate in zip(setups, rates, strict=True)
+    ]
+    print_table(["Setup", "Events/s", "Against bare"], rows)
+
+
+async def download(bench: Bench) -> None:
+    pair = bench.pair()
+    [caller], reader = await client.sessions(pair, 1), await client.Client().open(pair)
+    idle = median(await client.calls([caller], 500))
+    before = peak = pair.megabytes()
+    received, latencies, began = 0, [], time.perf_counter()
+    async for piece in reader.pieces(f"/{1 << 14}/download"):
+        if (received + len(piece)) >> 22 != received >> 22:  # stop reading, every 4 MiB
+            latencies.append(await caller.call())
+            await asyncio.sleep(0.1)
+            peak = list(map(max, peak, pair.megabytes()))
+        received += len(piece)
+    assert received >= 1 << 30
+    growth = " + ".join(str(after - at_first) for at_first, after in zip(before, peak, strict=True))
+    waits = [f"{wait * 1000:.1f}" for wait in (idle, median(latencies), quantiles(latencies, n=100)[98])]
+    heads = ["1 GiB took", "Growth, MB", "A call before, ms", "Meanwhile, p50", "Meanwhile, p99"]
+    print_table(heads, [[f"{time.perf_counter() - began:.0f} s", growth, *waits]])
+
+
+async def endurance(bench: Bench) -> None:
+    pair = bench.pair()
+    rows = [["At the start", *pair.megabytes()]]
+    held = await client.open_streams(pair, 1000)
+    rows.append(["With 1,000 streams open", *pair.megabytes()])
+    clients = await client.sessions(pair, 25)
+    for done in range(50_000, 200_001, 50_000):
+        await client.calls(clients, 50_000)
+        rows.append([f"And after {done:,} calls", *pair.megabytes()])
+    assert len(held) == 1000
+    print_table(["Memory, MB", "Ingress", "Egress"], rows)
+
+
+async def scaling(bench: Bench) -> None:
+    pair = bench.pair()
+    [caller] = await client.sessions(pair, 1)
+    servers = iter(range(1000))
+
+    async def streams(count: int) -> None:
+        for each in await client.open_streams(pair, count):
+            each.close()
+        await asyncio.sleep(0.5)
+
+    works = {
+        "Bytes in a call": (1_000_000, caller.call),
+        "Streams opened and closed": (200, streams),
+        "Tools in a new server's list": (
+            500,
+            lambda count: caller.rpc("tools/list", {}, f"/{count - next(servers)}/mcp"),
+        ),
+    }
+    rows = []
+    for name, (size, work) in works.items():
+        costs = []
+        for count, repeats in (size, 20), (10 * size, 4):
+            await work(count)
+            cpu = pair.cpu_seconds()
+            for _ in range(repeats):
+                await work(count)
+            costs.append((pair.cpu_seconds() - cpu) / repeats * 1000)
+        rows.append([name, f"{size:,}", *(f"{cost:,.0f}" for cost in costs), f"{costs[1] / costs[0]:.1f}"])
+    print_table(["Through a pair", "Size", "CPU ms", "At ten times the size", "Ratio"], rows)
+
+
+PARTS = {part.__name__: part for part in (calls, events, download, endurance, scaling)}
+
+if __name__ == "__main__":
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 10_000), most))
+    for name in sys.argv[1:] or PARTS:
+        with Bench() as started:
+            uvloop.run(PARTS[name](started))

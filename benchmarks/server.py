@@ -1,0 +1,92 @@
+"""An MCP server, a model and a file server that cost next to nothing, so that the proxy is what is measured."""
+
+import asyncio
+import json
+import sys
+
+import httptools
+import uvloop
+
+CHUNK = (
+    b'data: {"id":"c","object":"chat.completion.chunk","choices":[{"index":0,"delta":{"content":"a"}}]}\n\n'
+)
+LAST = b'data: {"id":"c","choices":[{"index":0,"delta":{},"finish_reason":"stop"}]}\n\ndata: [DONE]\n\n'
+STREAM_HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: %b\r\ntransfer-encoding: chunked\r\n\r\n"
+
+
+def result_for(request: dict, tools: int) -> dict:
+    match request["method"]:
+        case "initialize":
+            about = {"serverInfo": {"name": "bench", "version": "1"}, "capabilities": {"tools": {}}}
+            return {"protocolVersion": request["params"]["protocolVersion"], **about}
+        case "tools/list":
+            tool = {"inputSchema": {"type": "object"}, "annotations": {"readOnlyHint": True}}
+            return {"tools": [{"name": f"tool_{number}", **tool} for number in range(tools)]}
+    return {"content": [{"type": "text", "text": "done"}], "isError": False}
+
+
+class Connection(asyncio.Protocol):
+    def connection_made(self, transport: asyncio.Transport) -> None:
+        self.transport = transport
+        self.parser = httptools.HttpRequestParser(self)
+        self.writable = asyncio.Event()
+        self.writable.set()
+        self.pause_writing, self.resume_writing = self.writable.clear, self.writable.set
+
+    def data_received(self, data: bytes) -> None:
+        self.parser.feed_data(data)
+
+    def on_url(self, url: bytes) -> None:
+        self.url, self.body = url.decode(), []
+
+    def on_body(self, body: bytes) -> None:
+        self.body.append(body)
+
+    def on_message_complete(self) -> None:
+        """The path is /COUNT/WHAT."""
+        _, count, what = self.url.split("/", 2)
+        if what == "mcp":
+            self.answer_mcp(int(count))
+        elif what == "traces":
+            self.transport.write(b"HTTP/1.1 200 OK\r\ncontent-length: 0\r\n\r\n")
+        elif what == "hold":
+            self.transport.write(STREAM_HEAD % b"text/event-stream" + b"6\r\n: hi\n\n\r\n")
+        elif what == "download":
+            self.task = asyncio.create_task(
+                self.stream(b"application/octet-stream", bytes(1 << 16), int(count))
+            )
+        else:
+            self.task = asyncio.create_task(self.stream(b"text/event-stream", CHUNK, int(count), LAST))
+
+    def answer_mcp(self, tools: int) -> None:
+        request = json.loads(b"".join(self.body) or b"{}")
+        if "id" not in request:
+            status = b"202 Accepted" if request else b"405 Method Not Allowed"
+            self.transport.write(b"HTTP/1.1 %b\r\ncontent-length: 0\r\n\r\n" % status)
+            return
+        reply = {"jsonrpc": "2.0", "id": request["id"]}
+        if request["method"] == "server/discover":
+            reply["error"] = {"code": -32601, "message": "Method not found"}
+        else:
+            reply["result"] = result_for(request, tools)
+        body = json.dumps(reply).encode()
+        head = b"HTTP/1.1 200 OK\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n" % len(body)
+        self.transport.write(head + body)
+
+    async def stream(self, kind: bytes, piece: bytes, count: int, last: bytes = b"\n") -> None:
+        self.transport.write(STREAM_HEAD % kind)
+        for data in (*[piece] * count, last):
+            await self.writable.wait()
+            if self.transport.is_closing():
+                return
+            self.transport.write(b"%x\r\n%b\r\n" % (len(data), data))
+        self.transport.write(b"0\r\n\r\n")
+
+
+async def serve(port: int) -> None:
+    server = await asyncio.get_running_loop().create_server(Connection, "127.0.0.1", port, backlog=4096)
+    await server.serve_forever()
+
+
+if __name__ == "__main__":
+    uvloop.run(serve(int(sys.argv[1])))

@@ -1,0 +1,111 @@
+"""The things that are compared, each in processes of its own on loopback."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import yaml
+
+from npamp_guard.identity import create_identity, key_text, public_key_of
+from npamp_guard.policy import shipped_policy
+
+STREAMING_SCRIPT = "def responseheaders(flow):\n    flow.response.stream = True\n"
+
+
+@dataclass
+class Setup:
+    name: str
+    port: int
+    server: int
+    processes: list[psutil.Process]
+    is_proxy: bool = True
+
+    def aim(self, path: str) -> tuple[str, str]:
+        """The Host header and the request target."""
+        if self.is_proxy:
+            return f"127.0.0.1:{self.server}", f"http://127.0.0.1:{self.server}{path}"
+        return f"127.0.0.1:{self.port}", path if self.port == self.server else "/mcp"
+
+    def cpu_seconds(self) -> float:
+        return sum(sum(process.cpu_times()[:2]) for process in self.processes)
+
+    def megabytes(self) -> list[int]:
+        return [round(process.memory_info().rss / 1e6) for process in self.processes]
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+class Bench(contextlib.ExitStack):
+    def __init__(self) -> None:
+        super().__init__()
+        self.folder = Path(self.enter_context(tempfile.TemporaryDirectory()))
+        self.server = free_port()
+        self._start(self.server, sys.executable, "-m", "benchmarks.server", self.server)
+
+    def _start(self, port: int, *command: object, env: dict[str, str] | None = None) -> psutil.Process:
+        inherited = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
+        log = self.folder / f"{port}.log"
+        with log.open("w") as output:
+            process = psutil.Popen(
+                list(map(str, command)), env=inherited | (env or {}), stdout=output, stderr=subprocess.STDOUT
+            )
+        self.callback(process.wait)
+        self.callback(lambda: process.poll() is None and process.kill())
+        while not any(each.laddr.port == port for each in process.net_connections()):
+            if process.poll() is not None:
+                sys.exit(log.read_text())
+            time.sleep(0.1)
+        return process
+
+    def direct(self) -> Setup:
+        return Setup("Direct", self.server, self.server, [], is_proxy=False)
+
+    def bare(self, *, streaming: bool = False) -> Setup:
+        """Bare mitmdump holds a stream until its end, unless a script says otherwise."""
+        port, script = free_port(), self.folder / "streaming.py"
+        script.write_text(STREAMING_SCRIPT)
+        options = ["-q", "--listen-host=127.0.0.1", f"--listen-port={port}", f"--set=confdir={self.folder}"]
+        options += ["-s", script] if streaming else []
+        process = self._start(port, Path(sys.executable).with_name("mitmdump"), *options)
+        return Setup("Bare `mitmdump -q`", port, self.server, [process])
+
+    def fastmcp(self, python: Path) -> Setup:
+        port, script = free_port(), Path(__file__).with_name("fastmcp_proxy.py")
+        process = self._start(port, python, "-P", script, f"http://127.0.0.1:{self.server}/10/mcp", port)
+        return Setup("FastMCP's proxy", port, self.server, [process], is_proxy=False)
+
+    def _place(self) -> tuple[Path, str]:
+        folder = Path(tempfile.mkdtemp(dir=self.folder))
+        (folder / "WARD.md").write_text(shipped_policy("default"))
+        return folder, key_text(public_key_of(create_identity(folder / "identity.pem")))
+
+    def _serve(self, folder: Path, side: str, section: dict, env: dict[str, str] | None) -> psutil.Process:
+        config = folder / "guard.yaml"
+        config.write_text(yaml.safe_dump({"policy": "WARD.md", "identity": "identity.pem", side: section}))
+        return self._start(
+            section["listen"], sys.executable, "-m", "npamp_guard", "serve", "-c", config, env=env
+        )
+
+    def guard(self, name: str = "One guard", env: dict[str, str] | None = None) -> Setup:
+        port = free_port()
+        return Setup(
+            name, port, self.server, [self._serve(self._place()[0], "ingress", {"listen": port}, env)]
+        )
+
+    def pair(self, name: str = "A pair", env: dict[str, str] | None = None) -> Setup:
+        (near, near_key), (far, far_key) = self._place(), self._place()
+        section = {"listen": free_port(), "peers": [{"name": "near", "key": near_key}], "upstreams": ["**"]}
+        egress = self._serve(far, "egress", section, env)
+        peers, port = [{"url": f"npamp://127.0.0.1:{section['listen']}", "key": far_key}], free_port()
+        ingress = self._serve(near, "ingress", {"listen": port, "peers": peers}, env)
+        return Setup(name, port, self.server, [ingress, egress])
