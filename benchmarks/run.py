@@ -15,7 +15,7 @@ from benchmarks.setups import Bench, Setup
 from benchmarks.tables import print_table
 
 FASTMCP_PYTHON = Path(".venv-bench/bin/python").absolute()
-CONNECTIONS, ROUNDS, CALLS_A_ROUND = 32, 7, 2048
+CONNECTIONS, ROUNDS, CALLS_A_ROUND = 32, 5, 1024
 
 
 async def compare(setups: list[Setup]) -> dict[str, float]:
@@ -27,7 +27,7 @@ async def compare(setups: list[Setup]) -> dict[str, float]:
             cpu, began = setup.cpu_seconds(), time.perf_counter()
             latencies = await client.calls(clients, CALLS_A_ROUND)
             cpu, took = setup.cpu_seconds() - cpu, time.perf_counter() - began
-            alone = median(await client.calls(clients[:1], 100))
+            alone = median(await client.calls(clients[:1], 50))
             for each in clients:
                 each.close()
             centiles = quantiles(latencies, n=100)

@@ -1,4 +1,4 @@
-"""An MCP server, a model and a file server that cost next to nothing, so that the proxy is what is measured."""
+"""An MCP server, a model and a file server that cost next to nothing, so that the proxy is measured."""
 
 import asyncio
 import json

@@ -9,7 +9,6 @@ from mitmproxy.proxy import layer, server_hooks
 from npamp_guard.messages import Delivery
 from npamp_guard.proxy import doorway, flows, ingress
 from npamp_guard.proxy.client_layers import ClientExchange, ClientLink
-from npamp_guard.proxy.server_layers import OwnClient
 from npamp_guard.settings.model import Limits
 
 # Eager connections are made before any verdict; a rewritten Host hides what the client sent.
@@ -59,8 +58,7 @@ class Interceptor:
             hello.context.client.alpn = b"h2"
 
     def server_connect(self, data: server_hooks.ServerConnectionHookData) -> None:
-        if not isinstance(data.client, OwnClient):
-            data.server.error = "npamp-guard: only a call with an allow verdict may reach a server"
+        data.server.error = "npamp-guard: only a call with an allow verdict may reach a server"
 
     async def http_connect(self, flow: http.HTTPFlow) -> None:
         link = self._links[flow.client_conn.id]

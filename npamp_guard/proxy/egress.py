@@ -24,10 +24,17 @@ from npamp_guard.guard.pipeline import Pipeline
 from npamp_guard.guard.relay import Tracked
 from npamp_guard.messages import Delivery, Response, end_to_end
 from npamp_guard.proxy import flows
-from npamp_guard.proxy.server_layers import OwnClient
 from npamp_guard.streams import start_now
 
-_client_of_peer = cache(OwnClient.at)
+
+@cache
+def _client_of_peer(name: str) -> connection.Client:
+    return connection.Client(
+        peername=(name, 0),
+        sockname=("npamp-guard", 0),
+        timestamp_start=time.time(),
+        state=connection.ConnectionState.OPEN,
+    )
 
 
 async def serve(pipeline: Pipeline, delivery: Delivery) -> Response:

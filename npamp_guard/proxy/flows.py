@@ -12,6 +12,8 @@ from npamp_guard.text import printable
 
 BODILESS_STATUSES = (101, 204, 304)
 
+_BLANK_RESPONSE = vars(http.Response(b"HTTP/1.1", 200, b"", http.Headers(), None, None, 0, None).data)
+
 
 def request_in(source: http.Request, body: bytes, *, websocket: bool) -> Request:
     data = source.data
@@ -45,19 +47,21 @@ def _measured(headers: Headers, body: bytes, *, chunked: bool = False) -> Header
     return (*without(headers, b"content-length"), (b"Content-Length", b"%d" % len(body)))
 
 
-def request_out(request: Request, extra: Headers = (), *, absolute: bool = False) -> http.Request:
+def onward_headers(request: Request) -> Headers:
     headers = _measured(end_to_end(request.headers), request.body)
-    if not header(headers, b"host"):
-        headers = ((b"Host", request.authority.encode()), *headers)
+    return headers if header(headers, b"host") else ((b"Host", request.authority.encode()), *headers)
+
+
+def request_out(request: Request) -> http.Request:
     return http.Request(
         host=request.host,
         port=request.port,
         method=request.method.encode("latin-1"),
         scheme=request.scheme.encode("latin-1"),
-        authority=request.authority.encode() if absolute else b"",
+        authority=b"",
         path=request.target.encode("latin-1"),
         http_version=b"HTTP/1.1",
-        headers=http.Headers(headers + extra),
+        headers=http.Headers(onward_headers(request)),
         content=request.body,
         trailers=None,
         timestamp_start=time.time(),
@@ -66,8 +70,18 @@ def request_out(request: Request, extra: Headers = (), *, absolute: bool = False
 
 
 def response_out(status: int, headers: Headers, content: bytes | None = None) -> http.Response:
-    reason = RESPONSES.get(status, "").encode()
-    return http.Response(b"HTTP/1.1", status, reason, http.Headers(headers), content, None, time.time(), None)
+    """Not by the constructor, whose run-time type checks cost as much as judging the call."""
+    response = object.__new__(http.Response)
+    response.data = object.__new__(http.ResponseData)
+    vars(response.data).update(
+        _BLANK_RESPONSE,
+        status_code=status,
+        reason=RESPONSES.get(status, "").encode(),
+        headers=http.Headers(headers),
+        content=content,
+        timestamp_start=time.time(),
+    )
+    return response
 
 
 def annotate(flow: http.HTTPFlow, call: Call, verdict: Verdict) -> None:

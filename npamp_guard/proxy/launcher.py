@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import ssl
 from pathlib import Path
 
 from mitmproxy import ctx, master, options, platform
@@ -33,12 +34,14 @@ def install(interceptor: Interceptor) -> None:
     addons.chain = [addons.register(interceptor), *addons.chain]
 
 
-def trust(bundle: Path, private_ca: Path | None) -> None:
-    """Verify servers against the usual roots, `private_ca`, and any that mitmproxy was already given."""
+def trust(bundle: Path, private_ca: Path | None) -> ssl.SSLContext:
+    """Verifies servers against the usual roots, `private_ca`, and any that mitmproxy was given."""
     given = ctx.options.ssl_verify_upstream_trusted_ca
     earlier = [Path(given)] if given and os.path.exists(given) else []
-    write_bundle(bundle, *earlier, *([private_ca] if private_ca else []))
-    ctx.options.update(ssl_verify_upstream_trusted_ca=str(bundle))
+    context = ssl.create_default_context(cafile=write_bundle(bundle, *earlier, *filter(None, [private_ca])))
+    context.verify_flags &= ~ssl.VERIFY_X509_STRICT  # which many corporate CAs fail, and few clients ask for
+    context.set_alpn_protocols(["http/1.1"])
+    return context
 
 
 async def listen(mode: str, address: Address, *, reuse_port: bool) -> asyncio.Server:

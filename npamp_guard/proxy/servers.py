@@ -2,8 +2,10 @@
 
 import asyncio
 import base64
+import ssl
 import time
 from collections import defaultdict
+from functools import partial
 from urllib.parse import unquote, urlsplit
 from urllib.request import proxy_bypass_environment  # type: ignore[attr-defined]
 
@@ -24,8 +26,8 @@ from npamp_guard.messages import (
     without,
 )
 from npamp_guard.proxy import limits
-from npamp_guard.proxy.flows import request_out
-from npamp_guard.proxy.server_layers import CorporateProxy, ServerConnection
+from npamp_guard.proxy.flows import onward_headers
+from npamp_guard.proxy.server_connection import CorporateProxy, ServerConnection
 from npamp_guard.proxy.websocket import HANDSHAKE_FIELDS, UPGRADE_FIELDS, FramedSocket
 from npamp_guard.settings.model import Limits, Outbound
 from npamp_guard.settings.values import Address
@@ -43,13 +45,16 @@ def _corporate_proxy(outbound: Outbound) -> CorporateProxy | None:
         secret = f"{unquote(url.username)}:{unquote(url.password or '')}"
     credentials = ((b"Proxy-Authorization", b"Basic " + base64.b64encode(secret.encode())),) if secret else ()
     address = Address(url.hostname or "", url.port or DEFAULT_PORTS[url.scheme])
-    return CorporateProxy("https" if url.scheme == "https" else "http", address, credentials)
+    return CorporateProxy(url.scheme, address, credentials)
 
 
 class ServerRoute:
     bridged = False
 
-    def __init__(self, destinations: Destinations, outbound: Outbound, settings: Limits) -> None:
+    def __init__(
+        self, destinations: Destinations, outbound: Outbound, settings: Limits, trust: ssl.SSLContext
+    ) -> None:
+        self._trust = trust
         self._destinations = destinations
         self._limits = settings
         self._proxy = _corporate_proxy(outbound)
@@ -108,19 +113,16 @@ class ServerRoute:
     async def _connect(self, request: Request) -> ServerConnection:
         proxy, origin = self._proxy_for(request), (request.scheme, request.host, request.port)
         hosts = [request.host] if proxy is not None else await self._addresses(request)
+        tls_name = request.host.removesuffix(".") if request.scheme == "https" else None
         failures = []
         for host in hosts:
-            connection = ServerConnection(
-                request.authority,
-                Address(host, request.port),
-                request.host.removesuffix(".") if request.scheme == "https" else None,
-                proxy,
-                tunnelled=_needs_a_tunnel(request),
-                on_idle=lambda idle: self._keep(origin, idle),
+            connection = ServerConnection(request.authority, partial(self._keep, origin))
+            address = (
+                Address(host, request.port) if proxy is None or _needs_a_tunnel(request) else proxy.address
             )
             try:
                 async with asyncio.timeout(self._limits.connect_seconds / min(len(hosts), 2)):
-                    await connection.open()
+                    await connection.open(address, tls_name, self._trust, proxy)
                 return connection
             except TimeoutError:
                 problem = f"cannot reach {printable(request.authority)} in time (`limits.connect_seconds`)"
@@ -136,11 +138,14 @@ class ServerRoute:
         nonce = generate_nonce() if request.websocket else b""
         if nonce:
             extra += (*UPGRADE_FIELDS, (b"Sec-WebSocket-Key", nonce), (b"Sec-WebSocket-Version", b"13"))
-        head, body = await connection.exchange(request_out(request, extra, absolute=absolute))
-        headers = end_to_end(head.headers.fields)
-        if head.status_code != 101:
+        target = request.url if absolute else request.target
+        answer = await connection.exchange(
+            request.method, target, onward_headers(request) + extra, request.body
+        )
+        headers, body = end_to_end(answer.headers), answer.body
+        if answer.status != 101:
             whole = body.whole()
-            return Response(head.status_code, headers, body if whole is None else whole)
+            return Response(answer.status, headers, body if whole is None else whole)
         accepted = header(headers, b"sec-websocket-accept").encode("latin-1") == generate_accept_token(nonce)
         if not nonce or not accepted or header(headers, b"sec-websocket-extensions"):
             connection.close()

@@ -35,6 +35,7 @@ class StockAssembly:
         self, settings: Settings, config: Path | None, listeners: list[Address]
     ) -> AsyncIterator[Pipeline | None]:
         async with open_services(settings) as services, open_sides(services) as sides:
+            sides.has_other_addons = True
             for address in listeners:
                 sides.listening("ingress", address)
             await sides.start_as_configured()

@@ -58,6 +58,7 @@ class Sides:
         self.addresses: list[tuple[str, Address]] = []
         self.pipelines: dict[Side, Pipeline] = {}
         self.serving = True
+        self.has_other_addons = False  # without any, nobody could see an egress's flows, so none are made
         self._settings = services.settings
         self._stack = stack
         self._reuse_port = reuse_port
@@ -102,9 +103,8 @@ class Sides:
         pipeline = self._pipeline(Side.EGRESS, self._to_servers(section.upstreams))
         if not section.upstreams:
             log.warning("`egress.upstreams` is empty, so the egress will refuse every call")
-        self._listener = Listener(
-            identity, section, partial(egress.serve, pipeline), settings.link, settings.limits
-        )
+        hop = partial(egress.serve, pipeline) if self.has_other_addons else pipeline.handle
+        self._listener = Listener(identity, section, hop, settings.link, settings.limits)
         address = await self._listener.start(reuse_port=self._reuse_port)
         self._stack.push_async_callback(self._listener.close)
         self.listening("egress", address)
@@ -193,9 +193,9 @@ class Sides:
 
     def _to_servers(self, upstreams: tuple[str, ...] | None) -> ServerRoute:
         outbound = self._settings.outbound
-        launcher.trust(self.scratch / "servers.pem", outbound.ca)
+        trust = launcher.trust(self.scratch / "servers.pem", outbound.ca)
         route = ServerRoute(
-            Destinations(upstreams, outbound.internal, self.own), outbound, self._settings.limits
+            Destinations(upstreams, outbound.internal, self.own), outbound, self._settings.limits, trust
         )
         self.every_so_often(route.sweep)
         self._stack.callback(route.sweep, 0)

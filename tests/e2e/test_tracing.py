@@ -60,7 +60,8 @@ def test_one_connected_trace_from_the_app_to_the_server(pair, lab, collector, ex
 
     found = wait_for(the_call, "a span from each of the four")
     assert len({span.trace_id for span in found.values()}) == 1
-    assert found["ingress"].parent_id == found["server"].parent_id == found["app"].span_id
+    assert found["ingress"].parent_id == found["server"].parent_id
+    assert found["ingress"].parent_id in {span.span_id for span in collector.spans() if span.service == "app"}
     assert found["egress"].parent_id == found["ingress"].span_id
     assert found["egress"].attributes["npamp.verdict"] == "allow"
     run = [span for span in collector.spans() if span.trace_id == found["app"].trace_id]

@@ -319,7 +319,7 @@ async def test_the_frame_log_shows_envelopes_and_no_content(bench, caplog):
         "REQUEST protocol_id=0x01 content_type=1 correlation=31 method=tools/call label=read_only"
         in caplog.text
     )
-    assert "method=GET /p label" in caplog.text
+    assert "method=GET label" in caplog.text
     assert "hunter2" not in caplog.text and "caf" not in caplog.text
 
 
