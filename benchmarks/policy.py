@@ -1,8 +1,10 @@
 """What a decision costs. `python -m benchmarks.policy BARE_MICROSECONDS` runs it alone."""
 
+import itertools
 import json
 import sys
 import time
+from statistics import median
 
 from benchmarks.tables import print_table
 from npamp_guard.calls import Basis, Call, Effect, Protocol
@@ -14,10 +16,15 @@ PROSE = "Meeting notes for 12 March: we agreed to ship order 58213 on Friday, an
 
 
 def policy_with(rules: int) -> Policy:
-    """A quarter of the rules in each of four sections, and every detector."""
+    """A quarter of the rules in each of four sections, and every detector. Odd tools have a condition."""
     numbers = range(rules // 4)
     effects = [
-        {"match": {"tool": f"tool_{n}"}, "when": "args.count < 100", "decision": "allow"} for n in numbers
+        {
+            "match": {"tool": f"tool_{n}"},
+            "decision": "allow",
+            **({"when": "args.count < 100"} if n % 2 else {}),
+        }
+        for n in numbers
     ]
     sections = {
         "Capabilities": "allow:\n" + "".join(f"  - tool_{n}\n" for n in numbers),
@@ -30,38 +37,43 @@ def policy_with(rules: int) -> Policy:
     return Policy(text, "WARD.md", Anchors("/home/agent", "/workspace"))
 
 
-def microseconds(policy: Policy, size: int, count: int) -> float:
-    """Every call has a path and a URL of its own, so that no cache answers for them."""
-    text = (PROSE * (size // len(PROSE) + 1))[: size - 150]
+def call_of(size: int, number: int, *, demanding: bool) -> Call:
+    """A demanding call meets a condition, and has a path and a URL that no cache has seen."""
+    arguments = {"count": 5, "text": f"{number} {PROSE * (size // len(PROSE))}"}
+    if demanding:
+        arguments |= {"path": f"/data/3/{number}.txt", "url": f"https://api7.example.com/{number}"}
+    fields = {
+        "url": SERVER,
+        "http_method": "POST",
+        "server": SERVER,
+        "arguments": arguments,
+        "content": arguments,
+    }
+    tool = f"tool_{number % 10 * 2 + demanding}"
+    return Call(Protocol.MCP, "tools/call", Effect.READ_ONLY, Basis.HINTS, tool=tool, **fields)
+
+
+def microseconds(policy: Policy, size: int, count: int, *, demanding: bool = False) -> float:
     rounds = []
-    for start in range(0, 5 * count, count):
-        calls = []
-        for n in range(start, start + count):
-            arguments = {
-                "path": f"/data/3/{n}.txt",
-                "url": f"https://api7.example.com/{n}",
-                "count": 5,
-                "text": text,
-            }
-            where = {"url": SERVER, "http_method": "POST", "server": SERVER, "tool": f"tool_{n % 20}"}
-            fields = {"arguments": arguments, "content": arguments, **where}
-            calls.append(Call(Protocol.MCP, "tools/call", Effect.READ_ONLY, Basis.HINTS, **fields))
+    for start in range(0, 7 * count, count):
+        calls = [call_of(size, number, demanding=demanding) for number in range(start, start + count)]
         began = time.process_time()
         assert all(policy.decide(call).allowed for call in calls)
         rounds.append((time.process_time() - began) / count * 1e6)
-    return sorted(rounds)[2]
+    return median(rounds)
 
 
 def report(bare_microseconds: float) -> None:
     rows = []
-    for rules in 100, 1000:
-        cost = microseconds(policy_with(rules), 1000, 2000)
-        rows.append([f"1 KB, {rules:,} rules", f"{cost:,.0f}", f"{cost / bare_microseconds:.1%}"])
-    for size in 100, 1000:
+    for rules, demanding in itertools.product((100, 1000), (False, True)):
+        cost = microseconds(policy_with(rules), 1000, 2000, demanding=demanding)
+        what = "1 KB with a path, a URL and a condition" if demanding else "1 KB of text"
+        rows.append([what, f"{rules:,}", f"{cost:,.0f}", f"{cost / bare_microseconds:.1%}"])
+    for size in 10, 100, 1000:
         rows.append(
-            [f"{size:,} KB, 100 rules", f"{microseconds(policy_with(100), size * 1000, 20):,.0f}", ""]
+            [f"{size:,} KB of text", 100, f"{microseconds(policy_with(100), size * 1000, 20):,.0f}", ""]
         )
-    print_table(["A decision on", "CPU µs", "Of bare mitmdump's call"], rows)
+    print_table(["A decision on", "Rules", "CPU µs", "Of bare mitmdump's call"], rows)
 
 
 if __name__ == "__main__":
