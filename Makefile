@@ -21,6 +21,7 @@ lint: .venv/has-dev
 
 bench: .venv/has-dev .venv-bench/has-fastmcp
 	$(BIN)/python -m benchmarks.run
+	$(BIN)/python -m benchmarks.recovery
 	$(BIN)/python -m benchmarks.audit
 
 # Two optional installs. The tests that need one are skipped without it.
