@@ -19,7 +19,7 @@ description: Allows what the app was seen to do, and nothing else.
 
 # WARD.md
 
-`npamp-guard learn` wrote this from {calls} calls, made between {first} and {last} UTC.
+`npamp-guard learn` wrote this from {calls}, made between {first} and {last} UTC.
 It allows whatever those calls did, good or bad, so read it before you enforce it.
 """
 _WAIVER_KEYS = {Blindness.WEBSOCKET: "websockets", Blindness.MODEL_REPLIES: "model_replies"}
@@ -37,7 +37,7 @@ def draft(habits: Habits) -> str:
     for kind, count in habits.kinds.items():
         kinds[kind._replace(server=habits.addresses.final(kind.server))] += count
     when = (time[:16].replace("T", " ") for time in (habits.first, habits.last))
-    parts = [_HEAD.format(calls=f"{kinds.total():,}", first=next(when), last=next(when))]
+    parts = [_HEAD.format(calls=_calls(kinds.total()), first=next(when), last=next(when))]
     if habits.refused:
         parts.append(f"Left out, because they were refused at the time: {habits.refused:,}.\n")
     if habits.unwritable:
@@ -46,7 +46,7 @@ def draft(habits: Habits) -> str:
     if habits.without_arguments:
         parts.append(
             f"There are no Network and Filesystem sections, because the arguments of"
-            f" {habits.without_arguments:,} calls\nare not in the log, or cannot be followed."
+            f" {_calls(habits.without_arguments)}\nare not in the log, or cannot be followed."
             " To learn their URLs and paths, observe with `--record-arguments`.\n"
         )
     else:

@@ -88,6 +88,8 @@ class Sides:
     async def drain(self) -> None:
         """Admit no more peers, and give calls in flight `limits.drain_seconds` to finish."""
         self.serving = False
+        if self._dialler is not None:
+            self._dialler.expect_loss()
         if self._listener is not None:
             self._listener.stop_accepting()
         seconds = self._settings.limits.drain_seconds

@@ -74,6 +74,10 @@ class Dialler:
     def status(self) -> list[PeerStatus]:
         return [route.peering.status() for route in self._routes]
 
+    def expect_loss(self) -> None:
+        for route in self._routes:
+            route.peering.quiet = True
+
     async def close(self) -> None:
         channels = [
             channel for route in self._routes for channel in route.peering.end("the ingress is stopping")

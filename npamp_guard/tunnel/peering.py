@@ -32,6 +32,7 @@ class Peering:
         self.name = peer.name or peer.url
         self.last_error: str | None = None
         self.ended = False
+        self.quiet = False  # once this guard is stopping, the loss of a peer is no news
         self._identity = identity
         self._link = link
         self._limits = limits
@@ -162,6 +163,6 @@ class Peering:
         self._lost.set()
 
     def _note(self, error: str) -> None:
-        if error != self.last_error:
+        if error != self.last_error and not self.quiet:
             log.warning("peer %s: %s", self.name, error)
         self.last_error = error

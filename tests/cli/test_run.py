@@ -34,7 +34,7 @@ def test_an_app_is_guarded_and_keeps_its_output(lab, options, sides):
     finished = lab.cli("run", *options, *python(FETCH + "; sys.exit(7)", server.origin), env=env)
 
     assert (finished.returncode, finished.stdout) == (7, "200 403\n")
-    assert "2 calls: 1 allowed, 1 refused" in finished.stderr
+    assert "2 calls: 1 allowed, 1 refused" in finished.stderr and "warning" not in finished.stderr
     assert [seen.method for seen in server.requests] == ["GET"]
     records = map(json.loads, (lab.folder / ".npamp-guard" / "audit.jsonl").read_text().splitlines())
     decisions = [record for record in records if "decision" in record]

@@ -119,7 +119,7 @@ export function peer(status) {
       Address: status.address,
       Key: `${status.key.slice(0, 24)}…`,
       Link: status.connected && `${status.alpn}, ${status.open_exchanges} open`,
-      Counts: counters.map(([name, count]) => `${count} ${name.replaceAll("_", " ")}`).join(", "),
+      Counts: counters.map(([name, count]) => `${name.replaceAll("_", " ")} ${count}`).join(", "),
       Error: !status.connected && status.last_error,
     }),
   ]);
