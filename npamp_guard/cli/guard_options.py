@@ -44,7 +44,10 @@ def with_flags(
 class _Formatter(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
         level = "" if record.levelno < logging.WARNING else f"{record.levelname.lower()}: "
-        return f"npamp-guard: {level}{mask_secrets(record.message)}"
+        return f"npamp-guard: {level}{record.message}"
+
+    def format(self, record: logging.LogRecord) -> str:
+        return str(mask_secrets(super().format(record)))
 
 
 def log_to_stderr(level: int) -> None:

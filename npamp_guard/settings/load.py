@@ -16,6 +16,11 @@ from npamp_guard.text import printable
 
 MAX_FILE_BYTES = 1 << 20
 _SECTIONS_THAT_MAY_BE_BARE = ("ingress", "egress", "console")
+_HINTS = {  # by what PyYAML's message holds, which quotes the line
+    "alias": "a value that starts with * needs quotes",
+    "'\\t'": "indent with spaces, not tabs",
+    "mapping values": "look for a wrong indent, or a no-break space after a colon, here or just above",
+}
 
 
 class _Loader(yaml.SafeLoader):
@@ -58,7 +63,7 @@ def _read(path: Path) -> tuple[yaml.Node, dict[Any, Any]]:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        hint = " (a value that starts with * needs quotes)" if "alias" in str(error) else ""
+        hint = next((f" ({advice})" for sign, advice in _HINTS.items() if sign in str(error)), "")
         raise InputError(f"{path}:{line}: {error.problem}{hint}") from None
     except yaml.reader.ReaderError as error:
         line = data[: error.position].count(b"\n") + 1

@@ -116,7 +116,7 @@ class Health(Section):
 
 
 class Settings(Section):
-    version: Literal[1] = 1
+    version: Annotated[int, Field(ge=1, le=1)] = 1
     policy: FilePath
     identity: FilePath | None = None
     state: str = Field(default=DEFAULT_FOLDER, validate_default=True)  # a folder, or a Redis URL

@@ -62,6 +62,16 @@ def test_a_broken_response_is_an_error(client, lab, data):
         client.get(saying(lab, data)).raise_for_status()
 
 
+def test_over_tls_a_body_may_end_with_the_connection(lab):
+    def answer(exchange):
+        exchange.socket.sendall(b"HTTP/1.0 200 OK\r\n\r\nok")
+        exchange.cut()
+
+    authority = lab.authority()
+    with lab.guard(outbound={"ca": str(authority.path)}).client() as client:
+        assert client.get(lab.raw(answer, tls=authority.context()).origin).text == "ok"
+
+
 def test_what_a_server_says_unasked_is_not_the_next_answer(client, lab):
     def answer(exchange):
         exchange.reply(exchange.request.target)

@@ -95,6 +95,25 @@ def test_an_argument_rule_matches(policy_of, asked):
     assert [policy.decide(asked("add", each)).allowed for each in inputs] == [True, False, False, False]
 
 
+@pytest.mark.parametrize(
+    "condition",
+    [
+        "size(args) == 2 && args.a == 1",
+        "args.size() == 2",
+        "args.exists(name, name == 'b')",
+        "args.a == 1 && args['b'].c == 2",
+        "'b' in args",
+        "has(args.b.c) && !has(args.z)",
+    ],
+)
+def test_a_condition_sees_every_argument_that_it_asks_about(policy_of, asked, condition):
+    policy = policy_of(effects(rules=[{"when": condition, "decision": "allow"}]))
+    assert [policy.decide(asked("add", each)).allowed for each in ({"a": 1, "b": {"c": 2}}, {"a": 1})] == [
+        True,
+        False,
+    ]
+
+
 def test_an_ordinary_ticket_is_no_secret_and_a_real_hit_is_not_quoted(policy_of, asked):
     """docker/mcp-gateway#334"""
     policy = policy_of(EVERY_CLASS)

@@ -2,6 +2,8 @@ import asyncio
 import json
 from functools import partial
 
+import pytest
+
 from npamp_guard.messages import Response
 from npamp_guard.tunnel import channel
 from npamp_guard.tunnel.association import AssociationOptions
@@ -10,6 +12,7 @@ from tests.tunnel.bench import JSON, body_of, delivery
 EXCHANGES, CALLERS = 100_000, 100
 
 
+@pytest.mark.timeout(900)
 async def test_many_exchanges_across_many_key_updates(bench, monkeypatch):
     """Every call has the same JSON-RPC id, so only the correlation ids keep them apart."""
     monkeypatch.setattr(channel, "AssociationOptions", partial(AssociationOptions, key_update_frames=8_000))

@@ -11,21 +11,11 @@ from npamp_guard.text import printable
 VARIABLES = ("args", "tool", "method", "protocol", "server", "agent", "model", "effect")
 _TYPE_NAMES = ("int", "uint", "double", "bool", "string", "bytes", "list", "map", "type", "null_type")
 _BOUND_BY_MACRO = re.compile(r"\.\s*(?:all|exists|exists_one|existsOne|map|filter)\s*\(\s*(\w+)\s*,")
-_FUNCTIONS = (
-    *(
-        "size",
-        "contains",
-        "startsWith",
-        "endsWith",
-        "matches",
-        "dyn",
-        "timestamp",
-        "duration",
-        *_TYPE_NAMES[:6],
-    ),
-    *("type", "getFullYear", "getMonth", "getDayOfYear", "getDayOfMonth", "getDate", "getDayOfWeek"),
-    *("getHours", "getMinutes", "getSeconds", "getMilliseconds"),
-)
+_SELECTED_ARGUMENT = re.compile(r"\bargs\.(\w+)")
+_ARGS_AS_A_WHOLE = re.compile(r"\bargs\b(?!\.\w++\s*+(?!\(|//))")
+_FUNCTIONS = """size contains startsWith endsWith matches dyn timestamp duration int uint double bool string
+    bytes type getFullYear getMonth getDayOfYear getDayOfMonth getDate getDayOfWeek getHours getMinutes
+    getSeconds getMilliseconds""".split()
 
 
 class Undecidable(Exception):
@@ -53,12 +43,18 @@ class Condition:
                 raise value.error(f"CEL has no function {quoted(name)}; {suggestion(name, _FUNCTIONS)}")
         self._variables = [name for name in self._program.variables() if name in VARIABLES]
         self.reads_arguments = "args" in self._variables
+        # Handing CEL a value copies it, so it is given only the arguments that the source selects.
+        self._selected = None if _ARGS_AS_A_WHOLE.search(source) else set(_SELECTED_ARGUMENT.findall(source))
         self._spellings = set(re.findall(r"""[.'"](\w+)""", source))
         self._arguments = {name.casefold() for name in self._spellings}
 
     def holds(self, facts: dict[str, Any]) -> bool:
         if self.reads_arguments:
-            self._refuse_twins(facts["args"])
+            self._refuse_twins(arguments := facts["args"])
+            if self._selected is not None and isinstance(arguments, dict):
+                facts = facts | {
+                    "args": {name: arguments[name] for name in self._selected & arguments.keys()}
+                }
         try:
             result = self._program.execute({name: facts[name] for name in self._variables})
         except KeyError:
