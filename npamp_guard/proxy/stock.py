@@ -48,10 +48,13 @@ class Script:
         self._assembly = assembly
 
     def load(self, loader: addonmanager.Loader) -> None:
-        guard = ctx.master.addons.get(Interceptor.name)
-        if guard is None:
-            launcher.install(guard := _StockGuard(self._assembly))
-        guard.add_side(self._side)
+        try:
+            guard = ctx.master.addons.get(Interceptor.name)
+            if guard is None:
+                launcher.install(guard := _StockGuard(self._assembly))
+            guard.add_side(self._side)
+        except exceptions.OptionsError as error:  # mitmproxy would drop the script silently, and serve on
+            raise SystemExit(f"npamp-guard cannot be loaded: {error}") from None
 
     def running(self) -> None:
         """For a script that is added to a mitmproxy which already runs."""

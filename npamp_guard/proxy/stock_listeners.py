@@ -30,7 +30,8 @@ def keep_to_loopback() -> None:
             return mode.full_spec
         return f"{mode.full_spec.removesuffix(f'@{port}')}@{LOOPBACK}:{port}"
 
-    ctx.options.update(mode=list(map(narrowed, modes)), listen_host=ctx.options.listen_host or LOOPBACK)
+    distinct = list(dict.fromkeys(map(narrowed, modes)))
+    ctx.options.update(mode=distinct, listen_host=ctx.options.listen_host or LOOPBACK)
 
 
 async def listen_as_the_options_say() -> None:

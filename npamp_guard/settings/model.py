@@ -1,7 +1,7 @@
 """Every key of the configuration file, with its default. docs/configuration.md describes them."""
 
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Self
 from urllib.parse import urlsplit
 
 from pydantic import (

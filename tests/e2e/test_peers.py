@@ -65,3 +65,15 @@ def test_the_narrowest_route_wins_and_a_wider_one_is_no_fallback(lab):
         narrow.kill()
         assert client.get(server.origin).status_code == 502
     assert (len(server.requests), wide.decisions()) == (4, [])
+
+
+def test_calls_spread_over_peers_but_an_mcp_session_stays_with_one(lab):
+    ingress, site, notes = lab.new_guard(), lab.raw(), lab.mcp("2025-11-25")
+    egresses = [egress_admitting(lab, ingress) for _ in range(2)]
+    ingress.start({"ingress": {"listen": ANY_PORT, "peers": list(map(entry_for, egresses))}})
+    wait_for(lambda: ingress.stderr.count("connected to peer") == 2)
+    with ingress.client() as client:
+        assert all(client.get(site.origin).is_success for _ in range(4))
+    assert lab.maf(ingress).call_tools(notes.url, *[("echo", {"text": "hi"})] * 4) == ["hi"] * 4
+    assert [len(egress.decisions(protocol="http")) for egress in egresses] == [2, 2]
+    assert sorted(len(egress.decisions(tool="echo")) for egress in egresses) == [0, 4]

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import subprocess
 
 import httpx
 import pytest
@@ -156,6 +157,30 @@ class TestStockOnly:
             (path := guard.folder / "other.py").write_text(other_script)
             guard.command[1:1] = ["-s", path]
         return guard.start({"ingress": {"listen": 0}})
+
+    @pytest.mark.parametrize(
+        "options",
+        [
+            ["-p", "0"],
+            ["-p", "0", "--listen-host", "127.0.0.1"],
+            ["--mode", "regular@0"],
+            ["--mode", "regular@127.0.0.1:0", "--mode", "regular@0"],
+        ],
+        ids=" ".join,
+    )
+    def test_mitmproxys_own_listener_options_hold_and_the_default_is_loopback(self, lab, witness, options):
+        guard = lab.new_guard().in_stock("mitmdump", "ingress")
+        guard.command += options
+        guard.start({"ingress": {"listen": "127.0.0.2:0"}})
+        assert {address.rpartition(":")[0] for address in guard.addresses["ingress"]} == {"127.0.0.1"}
+        assert "Refused by npamp-guard" in witness.call(guard, "delete") and witness.call(guard) is None
+
+    def test_mitmdump_ends_if_its_options_keep_the_guard_from_loading(self, lab):
+        guard = lab.new_guard().in_stock("mitmdump", "ingress")
+        clash = ["--mode", "regular@127.0.0.1:0", "--mode", "reverse:http://127.0.0.1:9@0"]
+        ended = subprocess.run([*guard.command, *clash], capture_output=True, text=True, timeout=PATIENCE)
+        assert ended.returncode == 1 and "Traceback" not in ended.stderr
+        assert "npamp-guard cannot be loaded: Cannot spawn multiple servers" in ended.stderr
 
     @pytest.mark.parametrize("damage", ["raise SystemError", "addons = []", None])
     def test_the_guard_outlives_its_script(self, lab, witness, damage):
