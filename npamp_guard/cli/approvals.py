@@ -14,24 +14,21 @@ from npamp_guard.state import Answer, HeldCall, WaitingRoom, operator_name
 from npamp_guard.text import printable
 
 IdArgument = Annotated[str, typer.Argument(metavar="ID", help="As `approvals list` printed it.")]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print a line of JSON for each call.")]
 
 command = typer.Typer()
 
 
 @command.callback(invoke_without_command=True)
-def _group(context: typer.Context, config: ConfigOption = None) -> None:
+def _group(context: typer.Context, config: ConfigOption = None, as_json: JsonOption = False) -> None:
     """See the calls that wait for a person, and answer them."""
     context.obj = config
     if context.invoked_subcommand is None:
-        list_waiting(context)
+        list_waiting(context, as_json=as_json)
 
 
 @command.command("list")
-def list_waiting(
-    context: typer.Context,
-    config: ConfigOption = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print a line of JSON for each call.")] = False,
-) -> None:
+def list_waiting(context: typer.Context, config: ConfigOption = None, as_json: JsonOption = False) -> None:
     """List the waiting calls, oldest first."""
     calls = with_store(context, config, lambda store: WaitingRoom(store).waiting())
     if as_json:

@@ -12,6 +12,7 @@ from typing import Any
 
 from npamp_guard.calls import Call, Decision, Side, Verdict
 from npamp_guard.guard.webhook import Webhooks
+from npamp_guard.policy import mask_for_approver
 from npamp_guard.state import Answer, HeldCall, StateUnavailable, Store, WaitingRoom
 from npamp_guard.state.limits import LEASE_SECONDS, MAX_SHOWN_CHARS, MAX_WAITING
 from npamp_guard.text import printable
@@ -79,7 +80,7 @@ class Approvals:
     def _describe(self, call: Call, verdict: Verdict, side: Side) -> HeldCall:
         arguments = call.content if call.arguments is None and call.tool is None else call.arguments
         # In ASCII, so that an invisible or look-alike character cannot hide from the operator.
-        shown = json.dumps(self._mask(arguments), indent=2)
+        shown = json.dumps(mask_for_approver(arguments), indent=2)
         now = time.time()
         return HeldCall(
             id=secrets.token_hex(6),

@@ -12,7 +12,7 @@ from npamp_guard.policy.allowances import (
     Window,
     amount_usd,
 )
-from npamp_guard.policy.masking import mask_secrets
+from npamp_guard.policy.masking import mask_for_approver, mask_secrets
 from npamp_guard.policy.policy import Policy
 from npamp_guard.policy.problems import Concern, Notice, PolicyError
 from npamp_guard.policy.sections.boundaries import Redaction
@@ -40,6 +40,7 @@ __all__ = [
     "amount_usd",
     "find_policy",
     "load_policy",
+    "mask_for_approver",
     "mask_secrets",
     "shipped_policy",
 ]

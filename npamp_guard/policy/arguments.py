@@ -17,6 +17,10 @@ _HOST = re.compile(r"(//)?([^\s/@]+@)?(localhost|\[[\da-f:]+\]|[\w-]+(\.[\w-]+)+
 _PATCHED_FILE = re.compile(
     r"^(?:\*\*\* (Add File|Update File|Delete File|Move to): |\+\+\+ (?:b/)?)([^\t\r\n]+)", re.M
 )
+_GIT_REMOTE = re.compile(r"git@([\w.-]+):/?(\S*)")
+_WRITING_MODE = re.compile(r"[wax][bt+]{0,2}|r[bt]?\+[bt]?")
+_PROGRAMS = frozenset(("program", "executable", "binary"))
+_EDITED_TEXT = frozenset(("old", "new", "find", "search", "replace", "before", "after", "code"))
 _PATHS = (Holds.PATH, Holds.DIRECTORY, Holds.PLACE)
 _CONTEXT = frozenset((Holds.METHOD, Holds.DIRECTORY, Holds.WORKING_DIRECTORY, Holds.ACTION, Holds.COMMAND))
 
@@ -33,7 +37,7 @@ class _Context(NamedTuple):
 
 
 def trace_arguments(tool: Tool, arguments: Any, footprint: Footprint, *, may_write: bool = False) -> None:
-    """`may_write`: the tool's own hints say that it changes things."""
+    """`may_write`: the tool is not known to be read-only."""
     _Tracer(tool, footprint, may_write).value("", Holds.SCRIPT, End.NEITHER, arguments, _Context())
 
 
@@ -70,6 +74,10 @@ class _Tracer:
                     continue
                 holds = outer if name in ("name", "value") else holds
                 end = outer_end if end is End.NEITHER else end
+            if name in _PROGRAMS and any(h is Holds.ARGV for _, h, _, _ in meanings):
+                holds = Holds.COMMAND
+            elif name in _EDITED_TEXT and self._edits_in_place(meanings):
+                holds = Holds.TEXT
             if holds is Holds.COMMAND and isinstance(value, str):
                 argv = next(
                     (v for _, h, _, v in meanings if h is Holds.ARGV and isinstance(v, list | str)), ""
@@ -78,6 +86,10 @@ class _Tracer:
             anchors_others = holds in (Holds.DIRECTORY, Holds.WORKING_DIRECTORY)
             own = context._replace(directory=around.directory) if anchors_others else context
             self.value(name, holds, end, value, own)
+
+    def _edits_in_place(self, meanings: list[tuple[str, Holds, End, Any]]) -> bool:
+        writes = self._tool.operations == _WRITE and not self._tool.transfers
+        return writes and any(holds is Holds.PATH for _, holds, _, _ in meanings)
 
     def _context(
         self, meanings: list[tuple[str, Holds, End, Any]], around: _Context, in_payload: bool
@@ -91,6 +103,8 @@ class _Tracer:
                     continue
                 if holds is Holds.METHOD:
                     methods += (value.strip().upper() or "GET",)
+                elif name == "mode" and _WRITING_MODE.fullmatch(value):
+                    actions += _WRITE
                 elif holds in (Holds.ACTION, Holds.COMMAND):
                     if self._tool.effect is None and len(value) < 32 and " " not in value:
                         actions += tuple(VERB_OPERATIONS[w] for w in words_of(value) if w in VERB_OPERATIONS)
@@ -128,15 +142,21 @@ class _Tracer:
             self.value(name, holds, end, embedded, _deeper(context))
         elif holds is Holds.PATCH or text.startswith("*** Begin Patch"):
             self._patch(text, context)
+        elif holds in (Holds.URL, Holds.UNKNOWN) and (remote := _GIT_REMOTE.fullmatch(text)):
+            self._add_url(f"ssh://{remote[1]}/{remote[2]}", context)
         elif holds is Holds.URL:
             self._url(text, context, must_parse=name.lower() in ("url", "urls"))
         elif holds in _PATHS:
             self._path(holds, end, text, context)
+        elif holds is Holds.UNKNOWN and name in ("old", "new") and self._tool.transfers:
+            self._path(Holds.PLACE, end, text, context)
         elif holds is Holds.WORKING_DIRECTORY:
             self._files(_READ, text, context, certain=False)
         elif holds is Holds.PATTERN:
             if self._tool.operations == (Operation.LIST,):
                 self._files(self._tool.operations, text, context, certain=is_plainly_a_path(text))
+            elif name == "glob" and self._tool.reads_trees:
+                self._files(_READ, text, context, certain=False)
         elif holds is Holds.HOST and _HOST.fullmatch(text[:MAX_NAME_CHARS]):
             self._footprint.add_host(text, "GET", certain=False, scheme="https")
         elif holds is Holds.SCRIPT and name and not self._tool.handles_files and not is_plainly_a_path(text):
@@ -195,7 +215,12 @@ class _Tracer:
             if " " not in text and "@" not in text and ("/" in text or "." in text):
                 self._files(_READ, text, context, certain=False)
             return
-        is_route = not tool.handles_files and any(method in HTTP_METHOD_EFFECTS for method in context.methods)
+        if holds is Holds.PLACE and tool.capability == "file_read" and text.isalnum():  # `output: json`
+            self._files(operations, text, context, certain=end is not End.DESTINATION)
+            return
+        is_route = not tool.handles_files and (
+            tool.calls_an_api or any(method in HTTP_METHOD_EFFECTS for method in context.methods)
+        )
         doubtful = context.in_payload or holds is Holds.UNKNOWN or (is_route and end is End.NEITHER)
         self._files(operations, text, context, certain=tool.handles_files or not doubtful)
         if possibly:
@@ -227,7 +252,7 @@ class _Tracer:
         wildcard = "*" in text or "?" in text
         for operation in operations:
             recursive = operation is Operation.DELETE or (
-                operation is Operation.READ and self._tool.transfers
+                operation is Operation.READ and self._tool.reads_trees
             )
             for path, sure in paths:
                 self._footprint.add_file(FileAccess(operation, path, sure, recursive, wildcard))

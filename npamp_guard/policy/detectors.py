@@ -53,10 +53,13 @@ def _is_real(text: str) -> bool:
     return not _PLACEHOLDER.search(text)
 
 
+def _is_opaque(text: str) -> bool:
+    """A value, rather than a name in code or a blank to be filled in."""
+    return _is_real(text) and not re.fullmatch(r"[A-Za-z_]+(\.\w+)+|[A-Z]+\d?(_[A-Z\d]+)+|/.*", text)
+
+
 def _is_random(text: str) -> bool:
-    """A value, rather than a word, a name in code or a blank to be filled in."""
-    is_name = re.fullmatch(r"[A-Za-z_]+(\.\w+)+|[A-Z]+\d?(_[A-Z\d]+)+|/.*", text)
-    return _is_real(text) and not is_name and bool(re.search(r"\d", text) and re.search(r"[A-Za-z]", text))
+    return _is_opaque(text) and bool(re.search(r"\d", text) and re.search(r"[A-Za-z]", text))
 
 
 def _is_mailbox(text: str) -> bool:
@@ -88,6 +91,7 @@ DETECTORS = (
     Detector(
         "bearer_token", _SECRET, r"(?i:\bBearer|Authorization\W{1,4}Basic) +([\w.~+/-]{16,}=*)", _is_random
     ),
+    Detector("bearer_token", _SECRET, r"(?i:Authorization\W{1,5}Bearer) +([\w.~+/-]{20,}=*)", _is_opaque),
     Detector("url_password", _SECRET, r"://[^\s:/@]*:([^\s/@\"']{3,})@[\w\[]", _is_real),
     Detector(
         "password",

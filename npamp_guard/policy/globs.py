@@ -24,6 +24,8 @@ def check_pattern(pattern: str) -> str:
         raise BadPattern(f"a pattern may have at most {MAX_PATTERN_CHARS} characters")
     if _BRACES.search(pattern):
         raise BadPattern(f"braces in {quoted(pattern)} are not alternatives; write one rule for each")
+    if "/\\*" in pattern:
+        raise BadPattern(f"nothing can be escaped; take the backslashes out of {quoted(pattern)}")
     if not pattern.replace("\xa0", " ").isprintable():
         raise BadPattern(f"{quoted(pattern)} holds an invisible character; remove it")
     return pattern

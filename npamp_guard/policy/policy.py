@@ -12,7 +12,7 @@ from npamp_guard.policy.limits import MAX_NAME_CHARS, MAX_URL_CHARS
 from npamp_guard.policy.paths import Anchors
 from npamp_guard.policy.problems import Place
 from npamp_guard.policy.sections import assurances, quantities
-from npamp_guard.policy.sections.boundaries import Boundaries, Departure, Redaction
+from npamp_guard.policy.sections.boundaries import Boundaries, Departure, Redaction, is_token_request
 from npamp_guard.policy.sections.capabilities import Capabilities, Standing
 from npamp_guard.policy.sections.effects import Effects
 from npamp_guard.policy.sections.filesystem import Filesystem
@@ -113,6 +113,8 @@ class Policy:
         if _is_too_long(call):
             return self.decide(call)
         case = self._open(call, traced=True)
+        if ward_only:
+            case.footprint = self._trace(call, case.tool)
         ruling = (self._ward_objection(case) or _WARD_ALLOWS) if ward_only else self._rule_on(case)
         if ruling.decision is not Decision.DENY:
             services = len(set(map(_host, _destinations(case))))
@@ -169,8 +171,8 @@ class Policy:
         tool = None if call.tool is None else self.toolbox.called(call.tool, call.arguments)
         effect = call.effect
         has_built_in_effect = tool is not None and tool.effect is not None and call.origin is Origin.MODEL
-        footprint = self._trace(call, tool) if traced or has_built_in_effect else None
-        if tool and has_built_in_effect and footprint:
+        footprint = self._trace(call, tool) if has_built_in_effect else None
+        if tool and footprint:
             built_in = _built_in_effect(tool, footprint)
             effect = built_in if call.basis is Basis.UNLISTED else max(built_in, effect)
         facts = Facts.of(call, tool, effect)
@@ -181,11 +183,13 @@ class Policy:
             effect = call.claimed
         if call.unlabeled and effect is not Effect.READ_ONLY:
             effect = Effect.DESTRUCTIVE
+        if traced and not has_built_in_effect:
+            footprint = self._trace(call, tool, may_write=effect is not Effect.READ_ONLY)
         return _Case(
             call, tool, footprint, facts if effect is facts.effect else Facts.of(call, tool, effect), why
         )
 
-    def _trace(self, call: Call, tool: Tool | None) -> Footprint | None:
+    def _trace(self, call: Call, tool: Tool | None, *, may_write: bool = False) -> Footprint | None:
         names_a_resource = call.protocol is Protocol.MCP and call.method in (
             "resources/read",
             "resources/subscribe",
@@ -195,7 +199,6 @@ class Policy:
         footprint = Footprint(self.anchors)
         try:
             if tool:
-                may_write = call.basis is Basis.HINTS and call.effect is not Effect.READ_ONLY
                 trace_arguments(tool, call.arguments, footprint, may_write=may_write)
             elif isinstance(call.arguments, dict):
                 uris = {"uri": [uri for key, uri in call.arguments.items() if key.casefold() == "uri"]}
@@ -283,6 +286,7 @@ class Policy:
             # The app runs a local tool with the arguments that the model gave. An MCP call comes past again.
             can_redact=call.origin is Origin.APP
             or bool(call.server and case.tool and case.tool.effect is None),
+            signs_in=call.protocol is Protocol.HTTP and call.tool is None and is_token_request(content),
         )
 
 

@@ -46,7 +46,7 @@ HTTP_METHOD_EFFECTS = {  # NPAMP-CC-HTTP §8.1
 _VERBS = {
     Operation.READ: "read get view cat open load show search grep head tail stat upload attach send copy cp",
     Operation.WRITE: "write create save edit editor append update put patch mkdir touch replace insert "
-    "modify overwrite chmod chown truncate download store",
+    "modify overwrite chmod chown truncate download store export dump screenshot mkfile",
     Operation.DELETE: "delete remove rm rmdir unlink trash erase purge wipe move mv rename",
     Operation.LIST: "list listing listdir ls readdir tree glob find",
     Operation.EXECUTE: "execute exec run launch spawn",
@@ -69,7 +69,12 @@ _FILE_WORDS = {
     "glob",
 }
 _SHELL_WORDS = {"shell", "bash", "sh", "zsh", "terminal", "command", "cmd", "exec"}
-_HTTP_WORDS = {"http", "fetch", "curl", "url", "web"}
+_API_WORDS = {"http", "api", "rest", "request", "requests"}
+_HTTP_WORDS = _API_WORDS | {"fetch", "curl", "url", "web"}
+_TREE_READERS = {"grep", "ripgrep", "zip", "tar", "compress", "backup"}
+_TREE_WORDS = {"dir", "directory", "folder"}
+_VERB, _NOUN = "|".join(VERB_OPERATIONS), "files?|dir|directory|folder|path"
+_RUN_TOGETHER = re.compile(f"({_VERB})({_NOUN})|({_NOUN})({_VERB})")
 _ARGUMENT_KINDS = (*Operation, "url", "command", "text")
 
 
@@ -84,6 +89,8 @@ class Tool:
     handles_files: bool = False
     transfers: bool = False
     moves: bool = False
+    reads_trees: bool = False  # reading a directory, it reads all that is below
+    calls_an_api: bool = False
     runs_commands: bool = False
     http_method: str = "GET"  # when its arguments give none
     declared: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # argument → kinds, from a mapping
@@ -125,7 +132,7 @@ class Toolbox:
             return replace(tool, operations=(operation,), handles_files=True)
         if tool.capability in CAPABILITIES:
             return replace(tool, runs_commands=tool.capability == SHELL)
-        return _guessed(tool, words_of(written.rpartition("__")[2]), set(words_of(written)))
+        return _guessed(tool, _tool_words(written.rpartition("__")[2]), set(_tool_words(written)))
 
     def called(self, written: str, arguments: object) -> Tool:
         """`apply_patch_call` is the one tool whose capability depends on its arguments."""
@@ -153,6 +160,15 @@ def _read_mapping(value: Value) -> tuple[str | None, dict[str, tuple[str, ...]]]
     return capability.name().casefold() if capability else None, declared
 
 
+def _tool_words(name: str) -> list[str]:
+    """`writefile` is two words. Not every substring is: `confirm_file` removes nothing."""
+    words: list[str] = []
+    for word in words_of(name):
+        parts = _RUN_TOGETHER.fullmatch(word)
+        words += filter(None, parts.groups()) if parts else [word]
+    return words
+
+
 def _guessed(tool: Tool, own_words: list[str], all_words: set[str]) -> Tool:
     operations = dict.fromkeys(VERB_OPERATIONS[word] for word in own_words if word in VERB_OPERATIONS)
     if (
@@ -165,12 +181,15 @@ def _guessed(tool: Tool, own_words: list[str], all_words: set[str]) -> Tool:
     if Operation.EXECUTE in operations and all_words.isdisjoint({"file", "script", "binary", "program"}):
         del operations[Operation.EXECUTE]  # `run_tests` reads the path that it is given
     methods = [word.upper() for word in own_words if word.upper() in HTTP_METHOD_EFFECTS]
+    sends_a_tree = "upload" in all_words and not all_words.isdisjoint(_TREE_WORDS)
     return replace(
         tool,
         operations=tuple(operations),
         handles_files=not all_words.isdisjoint(_FILE_WORDS),
         transfers=not all_words.isdisjoint(_TRANSFERS),
         moves=not all_words.isdisjoint(_MOVES),
+        reads_trees=sends_a_tree or not all_words.isdisjoint(_TRANSFERS | _TREE_READERS),
+        calls_an_api=bool(methods) and not all_words.isdisjoint(_API_WORDS),
         runs_commands=not all_words.isdisjoint(_SHELL_WORDS),
         http_method=methods[0] if methods and not all_words.isdisjoint(_HTTP_WORDS) else "GET",
     )

@@ -82,6 +82,8 @@ async def test_the_operator_sees_masked_arguments_and_is_told_of_any_cut(replica
     _, shown = await guard.hold(tool("pay\x1b[2J", password="hunter2hunter2", to="b\u202eob"))
     assert "hunter2" not in shown.arguments and r'"to": "b\u202eob"' in shown.arguments
     assert (shown.tool, shown.omitted) == (r"pay\x1b[2J", 0)
+    _, mail = await guard.hold(tool("mail", to="bob@other.example"))
+    assert "bob@other.example" in mail.arguments
     _, long = await guard.hold(tool(text="a " * MAX_SHOWN_CHARS))
     assert len(long.arguments) == MAX_SHOWN_CHARS and long.omitted > MAX_SHOWN_CHARS
 

@@ -135,6 +135,24 @@ def test_a_credential_may_go_to_its_own_server(policy_of, asked, host, allowed):
     assert policy_of(EVERY_CLASS).decide(asked("HttpRequest", request)).allowed is allowed
 
 
+@pytest.mark.parametrize(
+    ("content", "allowed"),
+    [
+        ("grant_type=client_credentials&client_secret=Qx8%7Eab12cd34ef&scope=a", True),
+        ({"grant_type": "refresh_token", "refresh_token": "0.AXoAab12cd34ef"}, True),
+        ("client_secret=Qx8ab12cd34ef", False),
+        (f"grant_type=client_credentials&client_secret={GITHUB_TOKEN}", False),
+        ("grant_type=client_credentials&note=password:ab12cd34ef", False),
+        ("Authorization: Bearer " + "abcdefGHIJ" * 3, False),
+        (f"\ufffd\ufffdab\ufffd{GITHUB_TOKEN.replace('_', '%5F')}\ufffd", False),
+    ],
+)
+def test_an_app_may_sign_in_but_send_no_other_credential(policy_of, content, allowed):
+    url = "https://login.example/token"
+    post = Call(Protocol.HTTP, "POST", Effect.NON_IDEMPOTENT_WRITE, url=url, http_method="POST", server=url)
+    assert policy_of(EVERY_CLASS).decide(replace(post, content=content)).allowed is allowed
+
+
 def test_the_detectors_raise_no_alarm_on_recorded_traffic(policy_of, asked, public_data):
     policy, bodies = policy_of(EVERY_CLASS), 0
     for file in (public_data / "traffic").glob("*.jsonl"):

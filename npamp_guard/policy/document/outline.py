@@ -96,9 +96,7 @@ def read_outline(text: str, file: str) -> Outline:
         if title is None:
             _read_unknown(part, outline)
         elif earlier := outline.sections.get(title):
-            raise PolicyError(
-                part.place, f"{title} already began on line {earlier.place.line}; merge the two"
-            )
+            raise PolicyError(part.place, f"{title} also began on line {earlier.place.line}; merge the two")
         else:
             outline.sections[title] = _read_section(part, title, outline)
     if not outline.sections and not outline.spending:

@@ -120,5 +120,5 @@ def unknown_key(place: Place, key: str, known: Keys) -> PolicyError:
 
 def add_member(members: dict[str, Value], value: Value) -> None:
     if earlier := members.get(value.key):
-        raise value.error(f"{quoted(value.key)} is already given on line {earlier.place.line}; merge them")
+        raise value.error(f"{quoted(value.key)} is also given on line {earlier.place.line}; merge them")
     members[value.key] = value

@@ -30,6 +30,11 @@ _AUTHORIZATION_OPTION = re.compile(
     rf"""(-H|--header)[ =]?["']?({_AUTHORIZATION}): ?(\w+ )?\Z""".encode(), re.I
 )
 _AUTHORIZATION_PARAMETER = re.compile(rb"[?&](key|api[_-]?key|(access_)?token|sig|code)=\Z", re.I)
+_GRANT = (
+    r"client_secret|(client_)?assertion|(refresh|subject|actor)_token|password|code"  # RFC 6749, 7521, 8693
+)
+_GRANT_FIELD = re.compile(_GRANT)
+_GRANT_PARAMETER = re.compile(rf"(\A(: )?|&)({_GRANT})=\Z".encode())
 
 type _Path = tuple[str | int, ...]
 
@@ -49,6 +54,7 @@ class Departure:
     destinations: Sequence[str] = ()  # URLs that a credential in `content` could be meant for
     waived: frozenset[str] = frozenset()  # detectors and classes
     can_redact: bool = True
+    signs_in: bool = False  # an OAuth token request, whose credentials are meant for `url`
 
 
 @dataclass(frozen=True, slots=True)
@@ -192,8 +198,16 @@ class _Inspection:
         before = data[max(finding.start - 64, 0) : finding.start]
         if key == "the URL" and _AUTHORIZATION_PARAMETER.search(before):
             return _are_issuers([self._departure.url], detector)
+        if self._departure.signs_in and (_GRANT_FIELD.fullmatch(key) or _GRANT_PARAMETER.search(before)):
+            return _are_issuers([self._departure.url], detector)
         is_header = _AUTHORIZATION_FIELD.fullmatch(key) or _AUTHORIZATION_OPTION.search(before)
         return bool(is_header) and _are_issuers(self._departure.destinations, detector)
+
+
+def is_token_request(content: Any) -> bool:
+    if isinstance(content, str):
+        return content.startswith("grant_type=") or "&grant_type=" in content
+    return isinstance(content, dict) and "grant_type" in content
 
 
 def _are_issuers(urls: Sequence[str], detector: Detector) -> bool:

@@ -190,7 +190,7 @@ def require_unique(ids: list[tuple[str, Value]]) -> None:
     lines: dict[str, int] = {}
     for name, item in ids:
         if name in lines:
-            raise item.error(f"the id {quoted(name)} is already used on line {lines[name]}")
+            raise item.error(f"the id {quoted(name)} is also used on line {lines[name]}")
         lines[name] = item.place.line
 
 

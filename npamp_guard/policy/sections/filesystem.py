@@ -18,6 +18,13 @@ from npamp_guard.policy.sections.rulings import Default, Ruling, by_deny_rule
 
 _OPERATIONS = {str(operation): operation for operation in Operation}
 _DOING = dict(zip(Operation, ("Reading", "Writing", "Executing", "Deleting", "Listing"), strict=True))
+_SLIPS = {  # legal in a file's name, but seldom meant
+    r"\$[{A-Z]": "only a leading `~`, `$HOME` or `$PWD` is expanded",
+    r"\\": "separate directories with `/`",
+    r"\[\w-\w": "the only wildcards are `*`, `**` and `?`",
+}
+_SEVERAL_PATTERNS = re.compile(r"[,;]\s*(\Z|~/|\.?/|\*\*/)|\s(~/|\*\*/)")
+_REMARK = re.compile(r"\s//(\s|\Z)|\*\*\s")
 
 
 @dataclass(frozen=True, slots=True)
@@ -103,16 +110,16 @@ class Filesystem:
             matcher = self._matchers[rule.operation]
             first, second = (matcher.matching(sample) for sample in samples(str(rule.pattern)))
             if (cover := next((each for each in first if each in second), rule)) is not rule:
-                how = "cancelled by the deny rule" if cover.denies > rule.denies else "already covered by"
+                how = "cancelled by the deny rule" if cover.denies > rule.denies else "covered by"
                 yield Notice(
                     rule.place, Concern.DEAD_RULE, f"{rule} is {how} {cover} on line {cover.place.line}"
                 )
             if rule.written.endswith("/") and rule.written != "/":
                 message = f"{rule} covers the directory but nothing in it; end it with `/**`"
                 yield Notice(rule.place, Concern.WARNING, message)
-            if re.search(r"\$[{A-Z]", str(rule.pattern)):
-                message = f"{rule} is literal: only a leading `~`, `$HOME` or `$PWD` is expanded"
-                yield Notice(rule.place, Concern.WARNING, message)
+            for slip, advice in _SLIPS.items():
+                if re.search(slip, str(rule.pattern)):
+                    yield Notice(rule.place, Concern.WARNING, f"{rule} is literal: {advice}")
 
 
 def _described(access: FileAccess) -> str:
@@ -124,10 +131,19 @@ def _read_rule(item: Value) -> Iterator[tuple[Operation, str]]:
         pair = re.fullmatch(r"""(\w+):\s*(["']?)(.+)\2""", item.text())  # `[read: /a]`, `- read:/a`
         if not pair:
             raise item.error(f"this rule has no operation; write it as {quoted('- read: ' + item.text())}")
-        yield Value(item.place, "the operation", pair[1]).choice(_OPERATIONS), pattern_in(item, pair[3])
+        yield Value(item.place, "the operation", pair[1]).choice(_OPERATIONS), _pattern(item, pair[3])
     elif not item.content or "op" in item.content or "path" in item.content:
         fields = item.fields(keys("op", "path"), required=("op", "path"))
-        yield fields["op"].choice(_OPERATIONS), pattern_in(fields["path"])
+        yield fields["op"].choice(_OPERATIONS), _pattern(fields["path"])
     else:
         for name, value in item.content.items():
-            yield Value(value.place, "the operation", name).choice(_OPERATIONS), pattern_in(value)
+            yield Value(value.place, "the operation", name).choice(_OPERATIONS), _pattern(value)
+
+
+def _pattern(value: Value, text: str | None = None) -> str:
+    pattern = pattern_in(value, text)
+    if not value.in_quotes and _SEVERAL_PATTERNS.search(pattern):
+        raise value.error(f"give each pattern in {quoted(pattern)} its own rule, with no comma; or quote it")
+    if not value.in_quotes and _REMARK.search(pattern):
+        raise value.error(f"a comment starts with `#`; if all of {quoted(pattern)} is the pattern, quote it")
+    return pattern

@@ -9,6 +9,7 @@ from npamp_guard.calls import A2A_1_0_NAMES, Call, Effect, Protocol
 from npamp_guard.policy.document.values import Value, keys
 from npamp_guard.policy.globs import PatternSet, glob_regex, has_wildcard, pattern_in
 from npamp_guard.policy.limits import REMEMBERED_ANSWERS
+from npamp_guard.policy.problems import nearest, quoted
 from npamp_guard.policy.sections.network import patterns_in
 from npamp_guard.policy.tools import Tool
 from npamp_guard.policy.urls import BadUrl, parse_url
@@ -20,6 +21,12 @@ _CLOSED_FIELDS = {
 }
 _FIELDS = ("protocol", "method", "tool", "server", "agent", "effect")
 _A2A_OTHER_NAME = A2A_1_0_NAMES | {new: old for old, new in A2A_1_0_NAMES.items()}
+_USUAL_METHODS = (
+    *"""tools/call tools/list resources/list resources/templates/list resources/read resources/subscribe
+    resources/unsubscribe prompts/list prompts/get sampling/createMessage elicitation/create roots/list
+    tasks/result""".split(),
+    *_A2A_OTHER_NAME,
+)
 _CAPABILITY, _LOCAL = "\x03", "\x04"  # marks that no wildcard matches
 _IN_NAME = r"[^\x03\x04]"
 
@@ -67,6 +74,8 @@ def _regexes(field: str, item: Value, denies: bool) -> Iterator[str]:
         yield item.choice(_CLOSED_FIELDS[field])
         return
     pattern = pattern_in(item, item.text() if field in ("server", "agent") else item.name())
+    if field == "method" and not has_wildcard(pattern):
+        _refuse_near_miss(item, pattern)
     if field != "server":
         name = _name_regex(pattern.casefold())
         yield f"\\x03?{name}" if field == "tool" and not has_wildcard(pattern) else name
@@ -76,6 +85,15 @@ def _regexes(field: str, item: Value, denies: bool) -> Iterator[str]:
     if not pattern.startswith("stdio:"):
         for each in patterns_in(item, "**" if pattern == "*" else pattern, widened=denies):
             yield each.regex(widened=denies)
+
+
+def _refuse_near_miss(item: Value, method: str) -> None:
+    """Any method may be named, but one that is a letter away from a usual one would match nothing."""
+    meant = nearest(method, _USUAL_METHODS, likeness=0.88)
+    if meant and method.casefold() not in map(str.casefold, _USUAL_METHODS):
+        raise item.error(
+            f"did you mean `{meant}`? If {quoted(method)} is your server's own method, end it with `*`"
+        )
 
 
 def _name_regex(pattern: str) -> str:

@@ -87,13 +87,15 @@ class Network:
         for rule in self._rules:
             cover = self._covering(rule)
             if cover.place != rule.place:
-                how = "cancelled by the deny rule" if cover.denies > rule.denies else "already covered by"
+                how = "cancelled by the deny rule" if cover.denies > rule.denies else "covered by"
                 yield Notice(
                     rule.place, Concern.DEAD_RULE, f"{rule} is {how} {cover} on line {cover.place.line}"
                 )
             if rule.pattern.scheme == "file" and not rule.denies:
                 yield Notice(rule.place, Concern.DEAD_RULE, f"{rule}: a `file:` URL is allowed by Filesystem")
-            elif rule.pattern.path == "/" and not rule.written.endswith("/") and rule.pattern.query is None:
+            elif rule.pattern.path == "/" and rule.pattern.query is None:
+                if rule.written.endswith("/") and not rule.denies:
+                    continue
                 yield Notice(
                     rule.place, Concern.WARNING, f"{rule} covers only the path `/`; end it with `/**`"
                 )
