@@ -1,10 +1,19 @@
 """The ways in which a command or a call fails."""
 
+import errno
+
 from npamp_guard.calls import Verdict
 
 
 class InputError(Exception):
     """Something that the user can put right. Commands print the message, with no traceback."""
+
+
+class CannotListen(InputError):
+    def __init__(self, address: object, error: OSError) -> None:
+        # Not the system's "already in use": scripts wait for a line that holds "ready".
+        why = "the address is in use" if error.errno == errno.EADDRINUSE else error.strerror or error
+        super().__init__(f"cannot listen on {address}: {why}")
 
 
 class Refused(Exception):

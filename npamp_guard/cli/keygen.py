@@ -12,6 +12,8 @@ def command(path: Annotated[Path, typer.Argument(help="Where to write the privat
     try:
         identity = create_identity(path)
     except FileExistsError:
+        if not path.parent.is_dir():
+            raise InputError(f"{path.parent} is not a folder") from None
         raise InputError(f"{path} exists, and a key is never overwritten") from None
     print(f"Wrote {path}. Give peers this public key:")
     print(key_text(public_key_of(identity)))

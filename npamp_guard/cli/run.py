@@ -73,7 +73,10 @@ def _with_inherited_proxy(outbound: Outbound) -> Outbound:
         proxy = Outbound(proxy=url if "://" in url else f"http://{url}").proxy
     except ValidationError:
         raise InputError("the proxy in $HTTPS_PROXY or $HTTP_PROXY is not an HTTP proxy; unset it") from None
-    direct = ("localhost", "127.0.0.1", "::1", *inherited.get("no", "").split(","))
+    unproxied = (
+        f"{scheme}://" for scheme in ("http", "https") if inherited.keys().isdisjoint((scheme, "all"))
+    )
+    direct = ("localhost", "127.0.0.1", "::1", *unproxied, *inherited.get("no", "").split(","))
     return outbound.model_copy(update={"proxy": proxy, "no_proxy": direct})
 
 

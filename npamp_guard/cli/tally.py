@@ -5,6 +5,7 @@ from collections import Counter
 from pathlib import Path
 
 from npamp_guard.evidence import Record
+from npamp_guard.guard.listing import REFERRED
 from npamp_guard.text import printable
 
 MAX_LINES = 50  # of refusals, unless every call was asked for
@@ -51,7 +52,7 @@ class Tally:
                 self._counts.update(allowed=-1, refused=1)
             elif record["outcome"] == "failed":
                 self._counts["failed"] += 1
-        elif record["kind"] == "decision":
+        elif record["kind"] == "decision" and record["rule"] != REFERRED:  # such a call comes again
             self._count(record)
 
     def _count(self, record: Record) -> None:
@@ -72,7 +73,7 @@ class Tally:
         total = counts["allowed"] + counts["refused"] + would
         if not total:
             _say(
-                "warning: no traffic came through the guard. If the app made calls, its HTTP client ignores "
+                "warning: no traffic came through the guard. If the app made HTTP calls, its client ignores "
                 "the proxy variables, and those calls were NOT guarded."
             )
             return

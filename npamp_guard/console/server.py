@@ -9,7 +9,7 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from npamp_guard.console.limits import CLOSE_SECONDS, MAX_CONNECTIONS
-from npamp_guard.errors import InputError
+from npamp_guard.errors import CannotListen
 from npamp_guard.settings.values import Address
 
 
@@ -36,7 +36,7 @@ def serve(app: ASGIApp, address: Address, *, what: str, fragment: str = "") -> R
     try:
         listener = socket.create_server(address, family=family)
     except OSError as error:
-        raise InputError(f"{what} cannot listen on {address}: {error.strerror}") from None
+        raise CannotListen(f"{address} for {what}", error) from None
     config = uvicorn.Config(
         app,
         log_config=None,  # logging is the guard's too

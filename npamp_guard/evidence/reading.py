@@ -35,6 +35,8 @@ class Line(NamedTuple):
 
 def chains_at(path: Path) -> list[Path]:
     """The newest file of each chain that a guard keeps for this `audit` setting."""
+    if path.is_dir():
+        raise InputError(f"{path} is a folder; name the log in it, such as audit.jsonl")
     path = Path(os.path.realpath(path)) if path.is_symlink() else path
     worker = re.compile(re.escape(chain.worker_log(path, "\0").name).replace("\0", "[0-9]+"))
     workers = sorted(found for found in path.parent.glob("*.worker-*") if worker.fullmatch(found.name))

@@ -23,6 +23,7 @@ MAX_PAGES = 100
 FRESH_SECONDS = 300  # before the guard will list the same server for the same caller again
 RETRY_SECONDS = 2  # the same, after a failure
 MAX_REMEMBERED = 4096
+REFERRED = "guard.referred"  # the rule of a call that is answered with `NotListed.answer`
 
 type Ask = Callable[[Message], Awaitable[Any]]
 
@@ -82,7 +83,8 @@ class Listings:
             listing.expires = time.monotonic() + RETRY_SECONDS
             problem = printable(str(error) or "it took too long")
             listing.failure = error if isinstance(error, NotListed) else NotListed(problem)
-            log.warning("Could not list the tools of %s: %s", printable(mcp.server_url(server)), problem)
+            level = logging.INFO if listing.failure.answer else logging.WARNING
+            log.log(level, "Could not list the tools of %s: %s", printable(mcp.server_url(server)), problem)
         finally:
             listing.done.set()
 

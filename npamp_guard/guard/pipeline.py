@@ -7,14 +7,14 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from npamp_guard.calls import Basis, Call, Decision, Effect, Protocol, Side, Verdict
+from npamp_guard.calls import Basis, Call, Decision, Effect, Protocol, Side, Verdict, denial
 from npamp_guard.errors import NotDelivered, Refused, TransportFailure
 from npamp_guard.evidence import Outcome
 from npamp_guard.guard import keep_alive
 from npamp_guard.guard.judge import Case, Judge, fault
 from npamp_guard.guard.legacy_sse import ACCEPTED, Endpoint, LegacyVoice, ListeningStream, endpoint_of
 from npamp_guard.guard.lineage import lineage_of
-from npamp_guard.guard.listing import Ask, Listings, NotListed, ask_over_http, asker_of
+from npamp_guard.guard.listing import REFERRED, Ask, Listings, NotListed, ask_over_http, asker_of
 from npamp_guard.guard.model_turn import explain_mcp_refusal
 from npamp_guard.guard.relay import as_failure
 from npamp_guard.guard.return_path import ReturnPath
@@ -143,14 +143,20 @@ class _Exchange:
             self._voice = LegacyVoice(self._legacy, reading.voice)
         binding = problem is not None and not problem.forwardable
         cases = [judge.open(call, lineage_of(call, delivery), verdict, binding=binding) for call in calls]
-        for case in filter(self._is_refused_as_unlisted, cases):
-            remedy = f"The guard asked the server for its tools, but {str(self._not_listed).rstrip('.')}."
-            case.verdict = replace(case.verdict, remedy=f"{remedy} {case.verdict.remedy}")
+        for case in cases if self._not_listed else ():
+            if case.call.basis is Basis.UNLISTED and case.verdict.rule == "effects.destructive":
+                self._explain_unlisted(case)
         return reading, cases
 
-    def _is_refused_as_unlisted(self, case: Case) -> bool:
-        unlisted = self._not_listed is not None and case.call.basis is Basis.UNLISTED
-        return unlisted and case.verdict.rule == "effects.destructive" and not case.verdict.allowed
+    def _explain_unlisted(self, case: Case) -> None:
+        if self._not_listed is None or case.verdict.allowed:
+            return
+        asked = f"The guard asked the server for its tools, but {str(self._not_listed).rstrip('.')}."
+        if self._not_listed.answer and not self._judge.observing:
+            # No violation, and nothing to approve: the app will sign in or move, and call again.
+            case.verdict, case.binding = denial(REFERRED, f"{asked} The app is given that answer."), True
+        else:
+            case.verdict = replace(case.verdict, remedy=f"{asked} {case.verdict.remedy}")
 
     async def _known_protocol(self) -> tuple[Protocol | None, StateUnavailable | None]:
         """A state that is down still refuses the call, but only after we know in which language."""
@@ -212,7 +218,7 @@ class _Exchange:
 
         refusal = await judge.settle(cases, prepare)
         if refusal is not None:
-            if self._not_listed and self._not_listed.answer and any(map(self._is_refused_as_unlisted, cases)):
+            if self._not_listed and self._not_listed.answer and refusal.rule == REFERRED:
                 return self._not_listed.answer
             await self._refuse(cases, refusal)
         try:

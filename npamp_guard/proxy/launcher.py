@@ -1,6 +1,7 @@
 """mitmproxy inside our own process, with only the addons that the guard needs, on sockets of our own."""
 
 import asyncio
+import fcntl
 import logging
 import os
 import ssl
@@ -10,7 +11,7 @@ from mitmproxy import ctx, master, options, platform
 from mitmproxy.addons import proxyserver, tlsconfig
 from mitmproxy.proxy.mode_servers import ServerInstance
 
-from npamp_guard.errors import InputError
+from npamp_guard.errors import CannotListen, InputError
 from npamp_guard.proxy.addon import REQUIRED_OPTIONS, Interceptor
 from npamp_guard.proxy.limits import LISTEN_BACKLOG
 from npamp_guard.proxy.trust import write_bundle
@@ -24,8 +25,11 @@ def embed(folder: Path) -> None:
     embedded._legacy_log_events.uninstall()
     certificates = tlsconfig.TlsConfig()
     embedded.addons.add(proxyserver.Proxyserver(), certificates)
-    embedded.options.update(**REQUIRED_OPTIONS, server=False, mode=[])
-    certificates.configure({"confdir"})
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / "ca.lock").open("w") as lock:  # guards that start together must not each make a CA
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        embedded.options.update(**REQUIRED_OPTIONS, server=False, mode=[])
+        certificates.configure({"confdir"})
 
 
 def install(interceptor: Interceptor) -> None:
@@ -38,7 +42,10 @@ def trust(bundle: Path, private_ca: Path | None) -> ssl.SSLContext:
     """Verifies servers against the usual roots, `private_ca`, and any that mitmproxy was given."""
     given = ctx.options.ssl_verify_upstream_trusted_ca
     earlier = [Path(given)] if given and os.path.exists(given) else []
-    context = ssl.create_default_context(cafile=write_bundle(bundle, *earlier, *filter(None, [private_ca])))
+    context = ssl.create_default_context(
+        cafile=write_bundle(bundle, *earlier, *filter(None, [private_ca])),
+        capath=ssl.get_default_verify_paths().capath,
+    )
     context.verify_flags &= ~ssl.VERIFY_X509_STRICT  # which many corporate CAs fail, and few clients ask for
     context.set_alpn_protocols(["http/1.1"])
     return context
@@ -54,4 +61,4 @@ async def listen(mode: str, address: Address, *, reuse_port: bool) -> asyncio.Se
             instance.handle_stream, *address, reuse_port=reuse_port, backlog=LISTEN_BACKLOG
         )
     except OSError as error:
-        raise InputError(f"cannot listen on {address}: {os.strerror(error.errno or 0)}") from None
+        raise CannotListen(address, error) from None

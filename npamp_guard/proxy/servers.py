@@ -1,13 +1,10 @@
 """The route to the servers themselves, for an egress and for an ingress that has no peers."""
 
 import asyncio
-import base64
 import ssl
 import time
 from collections import defaultdict
 from functools import partial
-from urllib.parse import unquote, urlsplit
-from urllib.request import proxy_bypass_environment  # type: ignore[attr-defined]
 
 from wsproto.connection import ConnectionType
 from wsproto.utilities import generate_accept_token, generate_nonce
@@ -16,7 +13,6 @@ from npamp_guard.calls import Effect
 from npamp_guard.errors import CutShort, NotDelivered
 from npamp_guard.guard.destinations import Destinations
 from npamp_guard.messages import (
-    DEFAULT_PORTS,
     Delivery,
     Headers,
     Request,
@@ -26,26 +22,15 @@ from npamp_guard.messages import (
     without,
 )
 from npamp_guard.proxy import limits
+from npamp_guard.proxy.corporate import ProxyChoice
 from npamp_guard.proxy.flows import onward_headers
-from npamp_guard.proxy.server_connection import CorporateProxy, ServerConnection
+from npamp_guard.proxy.server_connection import ServerConnection
 from npamp_guard.proxy.websocket import HANDSHAKE_FIELDS, UPGRADE_FIELDS, FramedSocket
 from npamp_guard.settings.model import Limits, Outbound
 from npamp_guard.settings.values import Address
 from npamp_guard.text import printable
 
 type Origin = tuple[str, str, int]
-
-
-def _corporate_proxy(outbound: Outbound) -> CorporateProxy | None:
-    if outbound.proxy is None:
-        return None
-    url = urlsplit(outbound.proxy)
-    secret = outbound.proxy_credentials.reveal() if outbound.proxy_credentials else None
-    if secret is None and url.username:
-        secret = f"{unquote(url.username)}:{unquote(url.password or '')}"
-    credentials = ((b"Proxy-Authorization", b"Basic " + base64.b64encode(secret.encode())),) if secret else ()
-    address = Address(url.hostname or "", url.port or DEFAULT_PORTS[url.scheme])
-    return CorporateProxy(url.scheme, address, credentials)
 
 
 class ServerRoute:
@@ -57,8 +42,7 @@ class ServerRoute:
         self._trust = trust
         self._destinations = destinations
         self._limits = settings
-        self._proxy = _corporate_proxy(outbound)
-        self._no_proxy = {"no": ",".join(outbound.no_proxy)}
+        self._proxy_for = ProxyChoice(outbound)
         self._idle: defaultdict[Origin, list[ServerConnection]] = defaultdict(list)
 
     async def check(self, request: Request) -> None:
@@ -87,10 +71,6 @@ class ServerRoute:
                 pool.pop(0).close()
             if not pool:
                 del self._idle[origin]
-
-    def _proxy_for(self, request: Request) -> CorporateProxy | None:
-        direct = self._proxy is None or proxy_bypass_environment(request.host, self._no_proxy)
-        return None if direct else self._proxy
 
     def _take_idle(self, request: Request) -> ServerConnection | None:
         pool = self._idle.get((request.scheme, request.host, request.port))

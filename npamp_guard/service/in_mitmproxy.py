@@ -42,7 +42,8 @@ class StockAssembly:
             await sides.start_routes_about_itself()
             if config is not None:
                 sides.follow_peers_in(config)
-            sides.announce()
+            if listeners or settings.ingress is None:  # else mitmproxy could not bind, and has said so
+                sides.announce()
             try:
                 yield sides.pipelines.get(Side.INGRESS)
             finally:

@@ -14,7 +14,7 @@ from pathlib import Path
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from npamp_guard.calls import Side
-from npamp_guard.errors import InputError
+from npamp_guard.errors import CannotListen, InputError
 from npamp_guard.guard.destinations import Destinations, OwnListeners
 from npamp_guard.guard.judge import Judge, Services
 from npamp_guard.guard.pipeline import Pipeline, Route
@@ -107,7 +107,10 @@ class Sides:
             log.warning("`egress.upstreams` is empty, so the egress will refuse every call")
         hop = partial(egress.serve, pipeline) if self.has_other_addons else pipeline.handle
         self._listener = Listener(identity, section, hop, settings.link, settings.limits)
-        address = await self._listener.start(reuse_port=self._reuse_port)
+        try:
+            address = await self._listener.start(reuse_port=self._reuse_port)
+        except OSError as error:
+            raise CannotListen(section.listen, error) from None
         self._stack.push_async_callback(self._listener.close)
         self.listening("egress", address)
         return address

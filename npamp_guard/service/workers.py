@@ -12,7 +12,7 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 
-from npamp_guard.errors import InputError
+from npamp_guard.errors import CannotListen, InputError
 from npamp_guard.service.embedded import listeners_in
 from npamp_guard.service.sides import Sides, ready_line
 from npamp_guard.settings.model import Settings
@@ -124,7 +124,7 @@ def _with_ports_fixed(settings: Settings, held: contextlib.ExitStack) -> Setting
         try:
             claim.bind(address)  # before SO_REUSEPORT, or it would join another guard that has this port
         except OSError as error:
-            raise InputError(f"cannot listen on {address}: {error.strerror}") from None
+            raise CannotListen(address, error) from None
         claim.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
         return Address(address.host, claim.getsockname()[1])
 

@@ -11,6 +11,8 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, PlainValidator, Vali
 
 from npamp_guard.errors import InputError
 
+_HOST = r"[\w-]{1,63}(?:\.[\w-]{1,63})*\.?"
+
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
@@ -35,7 +37,7 @@ def parse_address(value: object) -> Address:
     """`HOST:PORT`, or a port alone, which means loopback."""
     if isinstance(value, Address):
         return value
-    found = re.fullmatch(r"(?:(?:\[([0-9a-f:.]+)\]|([\w.-]*)):)?([0-9]{1,5})", str(value).strip().lower())
+    found = re.fullmatch(rf"(?:(?:\[([0-9a-f:.]+)\]|({_HOST})?):)?([0-9]{{1,5}})", str(value).strip().lower())
     if found is None or int(found[3]) > 65535:
         raise ValueError("expected HOST:PORT, such as 127.0.0.1:8080")
     return Address(found[1] or found[2] or "127.0.0.1", int(found[3]))
@@ -57,7 +59,8 @@ def _beside_the_file(path: Path, info: ValidationInfo) -> Path:
 
 def _http_url(value: str) -> str:
     parts = urlsplit(value.strip())
-    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+    names_a_host = re.fullmatch(f"{_HOST}|[0-9a-f:.]*:[0-9a-f:.]*", parts.hostname or "")
+    if parts.scheme not in ("http", "https") or not names_a_host or parts.port == 0:
         raise ValueError("expected an http:// or https:// URL")
     return parts.geturl()
 

@@ -24,7 +24,7 @@ class Definition:
     text: str  # JSON for people to compare; cut at MAX_DEFINITION_CHARS
     wording: str  # a digest of everything pinned but the hints
     lax_hints: list[str]
-    annotated: bool  # whether readOnlyHint is given
+    annotated: bool  # whether readOnlyHint is given, or it calls itself destructive
 
     @classmethod
     def of(cls, entries: Sequence[Mapping[str, Any]]) -> Self:
@@ -43,7 +43,7 @@ class Definition:
             text=text[:MAX_DEFINITION_CHARS],
             wording=_digest(json.dumps(entry | {"annotations": others}, sort_keys=True)),
             lax_hints=[name for name, lax in _LAX_HINTS.items() if hints.get(name) is lax],
-            annotated=isinstance(hints.get("readOnlyHint"), bool),
+            annotated=isinstance(hints.get("readOnlyHint"), bool) or hints.get("destructiveHint") is True,
         )
 
     @property

@@ -1,5 +1,6 @@
 """Undo a Content-Encoding, with a bound on what comes out."""
 
+import re
 import sys
 import zlib
 from collections.abc import Callable
@@ -57,6 +58,11 @@ _INFLATERS: dict[str, Callable[[], _Inflater]] = {
     "zstd": zstd.ZstdDecompressor,
 }
 MAX_MEMBERS = 1024  # gzip members or zstd frames in one piece; each costs a copy of the rest
+MAX_AWS_CHUNKS = 65_536
+
+_AWS_CHUNKED = re.compile(r"\Aaws-chunked\s*(,|\Z)|,\s*aws-chunked\Z", re.I)
+_AWS_CHUNK_HEAD = re.compile(rb"([0-9a-fA-F]{1,8})(?:;chunk-signature=[0-9a-f*]{1,144})?\r\n")
+_AWS_TRAILERS = re.compile(rb"(?:x-amz-[\w-]{1,32}: ?[\w+/=*]{1,144}\n?\r\n){0,2}\r\n")
 
 
 class Decoder:
@@ -98,9 +104,30 @@ def decoder_for(headers: Headers, limit: int) -> Decoder | None:
 def decode(headers: Headers, body: bytes, limit: int) -> bytes:
     if len(body) > limit:
         raise TooLarge
+    coding = header(headers, b"content-encoding")
+    if body and _AWS_CHUNKED.search(coding):
+        headers = ((b"content-encoding", _AWS_CHUNKED.sub("", coding).encode("latin-1")),)
+        body = _without_aws_framing(body)
     decoder = decoder_for(headers, limit) if body else None
     if decoder is None:
         return body
     decoded = decoder.feed(body)
     decoder.finish()
     return decoded
+
+
+def _without_aws_framing(body: bytes) -> bytes:
+    """S3's uploads. The framing may hold sizes, signatures and a checksum, and so no room for a call."""
+    pieces: list[bytes] = []
+    at = 0
+    for _ in range(MAX_AWS_CHUNKS):
+        if (head := _AWS_CHUNK_HEAD.match(body, at)) is None:
+            break
+        at = head.end() + int(head[1], 16)
+        if at == head.end() and _AWS_TRAILERS.fullmatch(body, at):
+            return b"".join(pieces)
+        if body[at : at + 2] != b"\r\n":
+            break
+        pieces.append(body[head.end() : at])
+        at += 2
+    raise Undecodable(f"the body is not valid aws-chunked of at most {MAX_AWS_CHUNKS} chunks")

@@ -1,0 +1,46 @@
+"""Files on their way out, under the default policy, which scans them for credentials."""
+
+import random
+
+import pytest
+
+from npamp_guard.policy import shipped_policy
+
+TOKEN = b"ghp_" + b"a1B2" * 9
+
+
+@pytest.fixture(scope="module")
+def pair(module_lab):
+    return module_lab.pair(shipped_policy("default"))
+
+
+def aws_chunked(*chunks, trailer=b"x-amz-checksum-crc32:sOO8/Q==\r\n"):
+    return b"".join(b"%x\r\n%s\r\n" % (len(chunk), chunk) for chunk in chunks) + b"0\r\n" + trailer + b"\r\n"
+
+
+def test_a_large_binary_file_passes_unless_it_holds_a_credential(pair, lab):
+    server, noise = lab.raw(), random.Random(1).randbytes(16 << 20)
+    with pair.client() as client:
+        assert client.put(server.origin, content=noise).status_code == 200
+        hidden = noise[:50_000] + b" " + TOKEN.replace(b"_", b"%5F") + noise[:50_000]
+        assert client.put(server.origin, content=hidden).status_code == 403
+    assert [seen.body for seen in server.requests] == [noise]
+
+
+@pytest.mark.parametrize(
+    ("body", "status"),
+    [
+        (aws_chunked(b"one ", b"two"), 200),
+        (aws_chunked(b"one", trailer=b""), 200),
+        (aws_chunked(TOKEN[:9], TOKEN[9:]), 403),
+        (aws_chunked(b"one", trailer=b'{"jsonrpc": "2.0"}\r\n'), 400),
+        (aws_chunked(b"one")[:-2], 400),
+    ],
+    ids=["checksum", "bare", "a split credential", "a foreign trailer", "cut"],
+)
+def test_an_s3_upload_is_read_without_its_framing(pair, lab, body, status):
+    server = lab.raw()
+    with pair.client() as client:
+        answer = client.put(f"{server.origin}/key", content=body, headers={"Content-Encoding": "aws-chunked"})
+    assert (answer.status_code == 200, answer.status_code) == (bool(server.requests), status)
+    assert all(seen.body == body for seen in server.requests)
