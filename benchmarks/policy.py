@@ -1,18 +1,22 @@
-"""What a decision costs. `python -m benchmarks.policy BARE_MICROSECONDS` runs it alone."""
+"""What a decision costs."""
 
 import itertools
 import json
-import sys
 import time
-from statistics import median
+from statistics import median, quantiles
 
+from benchmarks import client
+from benchmarks.setups import Bench
 from benchmarks.tables import print_table
 from npamp_guard.calls import Basis, Call, Effect, Protocol
 from npamp_guard.policy import Policy
 from npamp_guard.policy.paths import Anchors
 
+ROUNDS = 60
 SERVER = "https://api0.example.com/mcp"
 PROSE = "Meeting notes for 12 March: we agreed to ship order 58213 on Friday, and to review the plan. "
+
+_numbers = itertools.count()
 
 
 def policy_with(rules: int) -> Policy:
@@ -54,27 +58,29 @@ def call_of(size: int, number: int, *, demanding: bool) -> Call:
 
 
 def microseconds(policy: Policy, size: int, count: int, *, demanding: bool = False) -> float:
+    calls = [call_of(size, next(_numbers), demanding=demanding) for _ in range(count)]
+    began = time.process_time()
+    assert all(policy.decide(call).allowed for call in calls)
+    return (time.process_time() - began) / count * 1e6
+
+
+async def decisions(bench: Bench) -> None:
+    """Each round times bare mitmdump too, since a shared machine changes speed within seconds."""
+    bare, policies = bench.bare(), {rules: policy_with(rules) for rules in (100, 1000)}
+    clients = await client.sessions(bare, 32)
+    works = [(1, rules, demanding) for rules in policies for demanding in (False, True)]
+    works += [(size, 100, False) for size in (10, 100, 1000)]
     rounds = []
-    for start in range(0, 7 * count, count):
-        calls = [call_of(size, number, demanding=demanding) for number in range(start, start + count)]
-        began = time.process_time()
-        assert all(policy.decide(call).allowed for call in calls)
-        rounds.append((time.process_time() - began) / count * 1e6)
-    return median(rounds)
-
-
-def report(bare_microseconds: float) -> None:
+    for _ in range(ROUNDS + 1):
+        cpu = bare.cpu_seconds()
+        await client.calls(clients, 512)
+        base = (bare.cpu_seconds() - cpu) / 512 * 1e6
+        costs = [microseconds(policies[n], kb * 1000, 10 + 1000 // kb, demanding=d) for kb, n, d in works]
+        rounds.append([(cost, cost / base) for cost in costs])
     rows = []
-    for rules, demanding in itertools.product((100, 1000), (False, True)):
-        cost = microseconds(policy_with(rules), 1000, 2000, demanding=demanding)
-        what = "1 KB with a path, a URL and a condition" if demanding else "1 KB of text"
-        rows.append([what, f"{rules:,}", f"{cost:,.0f}", f"{cost / bare_microseconds:.1%}"])
-    for size in 10, 100, 1000:
-        rows.append(
-            [f"{size:,} KB of text", 100, f"{microseconds(policy_with(100), size * 1000, 20):,.0f}", ""]
-        )
+    for (size, rules, demanding), figures in zip(works, zip(*rounds[1:], strict=True), strict=True):
+        costs, shares = zip(*figures, strict=True)
+        what = "1 KB with a path, a URL and a condition" if demanding else f"{size:,} KB of text"
+        share = "{1:.1%} ({0:.1%} to {2:.1%})".format(*quantiles(shares)) if size == 1 else ""
+        rows.append([what, f"{rules:,}", f"{median(costs):,.0f}", share])
     print_table(["A decision on", "Rules", "CPU µs", "Of bare mitmdump's call"], rows)
-
-
-if __name__ == "__main__":
-    report(float(sys.argv[1]))

@@ -1,51 +1,58 @@
 """`make bench`, or `python -m benchmarks.run [PART…]`. It prints the tables of docs/performance.md."""
 
 import asyncio
+import itertools
 import resource
 import sys
 import time
-from collections import defaultdict
 from pathlib import Path
 from statistics import median, quantiles
 
 import uvloop
 
-from benchmarks import client, policy
+from benchmarks import client
+from benchmarks.policy import decisions
 from benchmarks.setups import Bench, Setup
 from benchmarks.tables import print_table
 
 FASTMCP_PYTHON = Path(".venv-bench/bin/python").absolute()
-CONNECTIONS, ROUNDS, CALLS_A_ROUND = 32, 5, 1024
+CONNECTIONS, ROUNDS, TURNS, CALLS_A_TURN = 32, 15, 6, 256
 
 
-async def compare(setups: list[Setup]) -> dict[str, float]:
-    """Each round visits every setup, so that a change in the machine's speed falls on all alike."""
-    rounds = defaultdict(list)
-    for number in range(ROUNDS + 1):
-        for setup in setups:
-            clients = await client.sessions(setup, CONNECTIONS)
-            cpu, began = setup.cpu_seconds(), time.perf_counter()
-            latencies = await client.calls(clients, CALLS_A_ROUND)
-            cpu, took = setup.cpu_seconds() - cpu, time.perf_counter() - began
-            alone = median(await client.calls(clients[:1], 50))
-            for each in clients:
-                each.close()
-            centiles = quantiles(latencies, n=100)
-            if number:  # the first warms up
-                figures = cpu / CALLS_A_ROUND * 1e6, CALLS_A_ROUND / took, centiles[49], centiles[98], alone
-                rounds[setup.name].append(figures)
+async def one_round(setups: list[Setup], clients: list[list[client.Client]]) -> list[tuple[float, ...]]:
+    """The setups take short turns, so that a change in the machine's speed falls on all alike.
+
+    CPU is counted over the whole round, and so includes what a process does between its turns.
+    """
+    before, seconds = [setup.cpu_seconds() for setup in setups], [0.0] * len(setups)
+    latencies: list[list[float]] = [[] for _ in setups]
+    for _, at in itertools.product(range(TURNS), range(len(setups))):
+        began = time.perf_counter()
+        latencies[at] += await client.calls(clients[at], CALLS_A_TURN)
+        seconds[at] += time.perf_counter() - began
+    spent = [setup.cpu_seconds() - cpu for setup, cpu in zip(setups, before, strict=True)]
+    figures = []
+    for cpu, took, times, own in zip(spent, seconds, latencies, clients, strict=True):
+        centiles, alone = quantiles(times, n=100), median(await client.calls(own[:1], 20))
+        figures.append((cpu / len(times) * 1e6, len(times) / took, centiles[49], centiles[98], alone))
+    return figures
+
+
+async def compare(setups: list[Setup]) -> None:
+    clients = [await client.sessions(setup, CONNECTIONS) for setup in setups]
+    _warm_up, *measured = [await one_round(setups, clients) for _ in range(ROUNDS + 1)]
+    rounds = {setup.name: own for setup, own in zip(setups, zip(*measured, strict=True), strict=True)}
     bare = [figures[0] for figures in rounds[setups[1].name]]
     rows = []
     for setup in setups:
         cpu, rate, *latencies = map(median, zip(*rounds[setup.name], strict=True))
         ratios = [figures[0] / base for figures, base in zip(rounds[setup.name], bare, strict=True)]
-        cost = [f"{cpu:,.0f}", f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"]
+        cost = [f"{cpu:,.0f}", "{1:.2f} ({0:.2f} to {2:.2f})".format(*quantiles(ratios))]
         times = [f"{latency * 1000:.1f}" for latency in latencies]
         memory = " + ".join(map(str, setup.megabytes()))
         rows.append([setup.name, *(cost if setup.processes else ["", ""]), f"{rate:,.0f}", *times, memory])
     heads = ["Setup", "CPU µs a call", "Against bare", "Calls/s", "p50 ms", "p99 ms", "p50 alone", "MB"]
     print_table(heads, rows)
-    return {name: median(figures[0] for figures in each) for name, each in rounds.items()}
 
 
 async def calls(bench: Bench) -> None:
@@ -55,7 +62,7 @@ async def calls(bench: Bench) -> None:
     setups += [bench.guard("One guard, tracing", tracing), bench.pair("A pair, tracing", tracing)]
     if FASTMCP_PYTHON.exists():
         setups.append(bench.fastmcp(FASTMCP_PYTHON))
-    policy.report(bare_microseconds=(await compare(setups))[setups[1].name])
+    await compare(setups)
 
 
 async def events(bench: Bench) -> None:
@@ -132,7 +139,7 @@ async def scaling(bench: Bench) -> None:
     print_table(["Through a pair", "Size", "CPU ms", "At ten times the size", "Ratio"], rows)
 
 
-PARTS = {part.__name__: part for part in (calls, events, download, endurance, scaling)}
+PARTS = {part.__name__: part for part in (calls, decisions, events, download, endurance, scaling)}
 
 if __name__ == "__main__":
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)

@@ -38,7 +38,7 @@ def _eager_task(loop: asyncio.AbstractEventLoop, work: Any, **options: Any) -> a
 def tune_process() -> None:
     """Call once everything is loaded."""
     gc.freeze()
-    gc.set_threshold(20_000, 10, 10)
+    gc.set_threshold(3_000, 10, 10)  # rarer collections cost more: the garbage has left the CPU's cache
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(OSError, ValueError):
         wanted = MAX_OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, MAX_OPEN_FILES)
