@@ -20,7 +20,7 @@ _PATCHED_FILE = re.compile(
 _GIT_REMOTE = re.compile(r"git@([\w.-]+):/?(\S*)")
 _WRITING_MODE = re.compile(r"[wax][bt+]{0,2}|r[bt]?\+[bt]?")
 _PROGRAMS = frozenset(("program", "executable", "binary"))
-_EDITED_TEXT = frozenset(("old", "new", "find", "search", "replace", "before", "after", "code"))
+_EDITED_TEXT = frozenset(("old", "new", "find", "search", "replace", "before", "after"))
 _PATHS = (Holds.PATH, Holds.DIRECTORY, Holds.PLACE)
 _CONTEXT = frozenset((Holds.METHOD, Holds.DIRECTORY, Holds.WORKING_DIRECTORY, Holds.ACTION, Holds.COMMAND))
 
@@ -75,6 +75,7 @@ class _Tracer:
                 holds = outer if name in ("name", "value") else holds
                 end = outer_end if end is End.NEITHER else end
             if name in _PROGRAMS and any(h is Holds.ARGV for _, h, _, _ in meanings):
+                self.value(name, holds, end, value, context)  # it may as well be a file or a URL to fetch
                 holds = Holds.COMMAND
             elif name in _EDITED_TEXT and self._edits_in_place(meanings):
                 holds = Holds.TEXT
@@ -138,12 +139,14 @@ class _Tracer:
         ):
             self._command(text, context)
             return
+        if holds in (Holds.URL, Holds.UNKNOWN) and (remote := _GIT_REMOTE.fullmatch(text)):
+            self._add_url(f"ssh://{remote[1]}/{remote[2]}", context)
+            if not is_plainly_a_path(text):
+                return
         if text[0] in "[{" and (embedded := _json_in(text)):  # servers decode JSON that arrives as a string
             self.value(name, holds, end, embedded, _deeper(context))
         elif holds is Holds.PATCH or text.startswith("*** Begin Patch"):
             self._patch(text, context)
-        elif holds in (Holds.URL, Holds.UNKNOWN) and (remote := _GIT_REMOTE.fullmatch(text)):
-            self._add_url(f"ssh://{remote[1]}/{remote[2]}", context)
         elif holds is Holds.URL:
             self._url(text, context, must_parse=name.lower() in ("url", "urls"))
         elif holds in _PATHS:
@@ -238,7 +241,9 @@ class _Tracer:
         operations = tool.operations + context.actions
         if not operations:
             return _READ, (Operation.WRITE, Operation.EXECUTE) if self._may_write else ()
-        return operations, _READ if Operation.EXECUTE in operations else ()
+        # A tool with no verb may ignore the argument that names an action, and read the path.
+        may_read = Operation.EXECUTE in operations or not tool.operations
+        return operations, _READ if may_read else ()
 
     def _files(
         self, operations: tuple[Operation, ...], text: str, context: _Context, *, certain: bool

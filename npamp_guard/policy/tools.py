@@ -52,6 +52,7 @@ _VERBS = {
     Operation.EXECUTE: "execute exec run launch spawn",
 }
 VERB_OPERATIONS = {verb: operation for operation, verbs in _VERBS.items() for verb in verbs.split()}
+_READS_OR_WRITES = {"export", "dump", "screenshot"}  # the path may be what they take, or where they put it
 _MOVES = {"move", "mv", "rename"}
 _TRANSFERS = _MOVES | {"copy", "cp", "sync", "link", "symlink"}
 _FILE_WORDS = {
@@ -180,6 +181,8 @@ def _guessed(tool: Tool, own_words: list[str], all_words: set[str]) -> Tool:
         operations.pop(Operation.READ if Operation.READ in operations else Operation.LIST)
     if Operation.EXECUTE in operations and all_words.isdisjoint({"file", "script", "binary", "program"}):
         del operations[Operation.EXECUTE]  # `run_tests` reads the path that it is given
+    if not _READS_OR_WRITES.isdisjoint(own_words):
+        operations[Operation.READ] = None
     methods = [word.upper() for word in own_words if word.upper() in HTTP_METHOD_EFFECTS]
     sends_a_tree = "upload" in all_words and not all_words.isdisjoint(_TREE_WORDS)
     return replace(

@@ -44,3 +44,20 @@ def test_an_s3_upload_is_read_without_its_framing(pair, lab, body, status):
         answer = client.put(f"{server.origin}/key", content=body, headers={"Content-Encoding": "aws-chunked"})
     assert (answer.status_code == 200, answer.status_code) == (bool(server.requests), status)
     assert all(seen.body == body for seen in server.requests)
+
+
+def test_a_token_request_carries_its_own_secret_and_no_other(pair, lab):
+    server = lab.raw()
+    with pair.client() as client:
+        statuses = [
+            client.post(server.origin, data=form).status_code
+            for form in (
+                {"client_secret": "Qx8ab12cd34ef"},
+                {"grant_type": "client_credentials", "client_secret": TOKEN.decode()},
+                {"grant_type": "client_credentials", "client_secret": "Qx8ab12cd34ef"},
+            )
+        ]
+    assert statuses == [403, 403, 200]
+    assert [seen.body for seen in server.requests] == [
+        b"grant_type=client_credentials&client_secret=Qx8ab12cd34ef"
+    ]
