@@ -143,16 +143,14 @@ class _Exchange:
             self._voice = LegacyVoice(self._legacy, reading.voice)
         binding = problem is not None and not problem.forwardable
         cases = [judge.open(call, lineage_of(call, delivery), verdict, binding=binding) for call in calls]
-        for case in cases if self._not_listed else ():
-            if case.call.basis is Basis.UNLISTED and case.verdict.rule == "effects.destructive":
-                self._explain_unlisted(case)
+        if self._not_listed:
+            for case in filter(_is_refused_as_unlisted, cases):
+                self._explain_unlisted(case, self._not_listed)
         return reading, cases
 
-    def _explain_unlisted(self, case: Case) -> None:
-        if self._not_listed is None or case.verdict.allowed:
-            return
-        asked = f"The guard asked the server for its tools, but {str(self._not_listed).rstrip('.')}."
-        if self._not_listed.answer and not self._judge.observing:
+    def _explain_unlisted(self, case: Case, failure: NotListed) -> None:
+        asked = f"The guard asked the server for its tools, but {str(failure).rstrip('.')}."
+        if failure.answer and not self._judge.observing:
             # No violation, and nothing to approve: the app will sign in or move, and call again.
             case.verdict, case.binding = denial(REFERRED, f"{asked} The app is given that answer."), True
         else:
@@ -336,3 +334,8 @@ class _Exchange:
             self._judge.close(case, outcome, error=error)
             if self._legacy is not None:
                 self._legacy.conversation.drop(case)
+
+
+def _is_refused_as_unlisted(case: Case) -> bool:
+    verdict = case.verdict
+    return case.call.basis is Basis.UNLISTED and verdict.rule == "effects.destructive" and not verdict.allowed

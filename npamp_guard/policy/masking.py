@@ -31,7 +31,7 @@ _SECRET_SETTING = re.compile(rf"""({"|".join(_BEFORE_A_SECRET)})[^\s&"'\\]+""", 
 _ADDRESSES = ("email_address", "phone_number", "iban")
 _INVISIBLE = re.compile("[\xad\u200b-\u200f\u2060\ufeff]")
 _DASH = re.compile("[\u2010-\u2013]")
-_NOT_TEXT = "\ufffd"  # stands for bytes that did not decode; no finding spans one, or is shorter than 6
+_NOT_TEXT = "\ufffd"  # stands for bytes that did not decode; runs under 6 between them are taken for noise
 _LEGIBLE = re.compile(f"[^{_NOT_TEXT}]{{6,}}")
 
 
@@ -69,9 +69,8 @@ class _Masker:
         if _SECRET_KEY.search(key) and not _ABOUT_A_SECRET.search(key):
             return MASK
         masked = self(value)
-        if (
-            isinstance(masked, str | int) and len(labelled := f"{key}: {masked}") < 100
-        ):  # {"ssn": "123456789"}
+        # Some values are known only by their key: {"ssn": "123456789"}
+        if isinstance(masked, str | int) and len(labelled := f"{key}: {masked}") < 100:
             return masked if self._text(labelled).endswith(f": {masked}") else MASK
         return masked
 

@@ -112,7 +112,7 @@ class Policy:
         """The verdict on the first call of a session, limits included."""
         if _is_too_long(call):
             return self.decide(call)
-        case = self._open(call, traced=True)
+        case = self._open(call, traced=not ward_only)
         if ward_only:
             case.footprint = self._trace(call, case.tool)
         ruling = (self._ward_objection(case) or _WARD_ALLOWS) if ward_only else self._rule_on(case)

@@ -25,7 +25,6 @@ def embed(folder: Path) -> None:
     embedded._legacy_log_events.uninstall()
     certificates = tlsconfig.TlsConfig()
     embedded.addons.add(proxyserver.Proxyserver(), certificates)
-    folder.mkdir(parents=True, exist_ok=True)
     with (folder / "ca.lock").open("w") as lock:  # guards that start together must not each make a CA
         fcntl.flock(lock, fcntl.LOCK_EX)
         embedded.options.update(**REQUIRED_OPTIONS, server=False, mode=[])

@@ -206,7 +206,9 @@ def test_an_oauth_challenge_passes_and_no_token_is_logged(pair, client, lab, req
     assert response.text == "Sign in"
     assert server.requests[0].header("Authorization") == "Bearer an-expired-token"
     assert not any(b"never_listed" in seen.body for seen in server.requests)
-    assert {record["rule"] for record in pair.ingress.decisions(tool="never_listed")} <= {"guard.referred"}
+    rules = {record["rule"] for record in pair.ingress.decisions(tool="never_listed")}
+    assert rules <= {"guard.referred"}
+    assert rules or request_["json"]["method"] == "tools/list"
     for guard in pair.ingress, pair.egress:
         assert "an-expired-token" not in guard.audit_path.read_text() + guard.stderr
 

@@ -91,11 +91,10 @@ class Network:
                 yield Notice(
                     rule.place, Concern.DEAD_RULE, f"{rule} is {how} {cover} on line {cover.place.line}"
                 )
+            allows_the_root = rule.written.endswith("/") and not rule.denies
             if rule.pattern.scheme == "file" and not rule.denies:
                 yield Notice(rule.place, Concern.DEAD_RULE, f"{rule}: a `file:` URL is allowed by Filesystem")
-            elif rule.pattern.path == "/" and rule.pattern.query is None:
-                if rule.written.endswith("/") and not rule.denies:
-                    continue
+            elif rule.pattern.path == "/" and rule.pattern.query is None and not allows_the_root:
                 yield Notice(
                     rule.place, Concern.WARNING, f"{rule} covers only the path `/`; end it with `/**`"
                 )
