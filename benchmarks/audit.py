@@ -11,7 +11,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from npamp_guard.calls import Basis, Call, Effect, Protocol, Side
+from npamp_guard.core.calls import Call, Effect, EffectSource, Protocol, Side
 from npamp_guard.evidence import Evidence, Outcome
 from npamp_guard.identity import identity_for
 from npamp_guard.policy import load_policy, mask_secrets, shipped_policy
@@ -32,7 +32,7 @@ def write_log(folder: Path, records: int) -> float:
             Protocol.MCP,
             "tools/call",
             Effect(n % 4),
-            Basis.HINTS,
+            EffectSource.HINTS,
             tool=f"tool_{n}",
             arguments={"n": n},
             **where,

@@ -8,7 +8,7 @@ from statistics import median, quantiles
 from benchmarks import client
 from benchmarks.setups import Bench
 from benchmarks.tables import print_table
-from npamp_guard.calls import Basis, Call, Effect, Protocol
+from npamp_guard.core.calls import Call, Effect, EffectSource, Protocol
 from npamp_guard.policy import Policy
 from npamp_guard.policy.paths import Anchors
 
@@ -54,7 +54,7 @@ def call_of(size: int, number: int, *, demanding: bool) -> Call:
         "content": arguments,
     }
     tool = f"tool_{number % 10 * 2 + demanding}"
-    return Call(Protocol.MCP, "tools/call", Effect.READ_ONLY, Basis.HINTS, tool=tool, **fields)
+    return Call(Protocol.MCP, "tools/call", Effect.READ_ONLY, EffectSource.HINTS, tool=tool, **fields)
 
 
 def microseconds(policy: Policy, size: int, count: int, *, demanding: bool = False) -> float:

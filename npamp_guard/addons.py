@@ -1,6 +1,6 @@
 """The public Python API: the two addons, for a mitmproxy script's `addons` list."""
 
-from npamp_guard.calls import Side
+from npamp_guard.core.calls import Side
 from npamp_guard.proxy.stock import Script
 from npamp_guard.service.in_mitmproxy import StockAssembly
 

@@ -9,9 +9,9 @@ import typer
 
 from npamp_guard.cli.options import ConfigOption
 from npamp_guard.cli.stored import with_store
-from npamp_guard.errors import InputError
+from npamp_guard.core.errors import InputError
+from npamp_guard.core.text import printable
 from npamp_guard.state import Answer, HeldCall, WaitingRoom, operator_name
-from npamp_guard.text import printable
 
 IdArgument = Annotated[str, typer.Argument(metavar="ID", help="As `approvals list` printed it.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print a line of JSON for each call.")]

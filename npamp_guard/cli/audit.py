@@ -8,10 +8,11 @@ from typing import Annotated
 
 import typer
 
-from npamp_guard.calls import Decision, Effect, Protocol, Side
 from npamp_guard.cli.log_input import LogArgument, ProgressBar, counted, log_path, reading
 from npamp_guard.cli.options import ConfigOption
-from npamp_guard.errors import InputError
+from npamp_guard.core.calls import Decision, Effect, Protocol, Side
+from npamp_guard.core.errors import InputError
+from npamp_guard.core.text import printable
 from npamp_guard.evidence import Outcome, Record, chain
 from npamp_guard.evidence.reading import ChainReader, chains_at
 from npamp_guard.evidence.selection import Selection
@@ -19,7 +20,6 @@ from npamp_guard.evidence.verify import Broken, Intact, read_head_file, verify
 from npamp_guard.evidence.wording import call_text, outcome_text, verdict_text
 from npamp_guard.identity import key_text
 from npamp_guard.settings.values import parse_public_key
-from npamp_guard.text import printable
 
 command = typer.Typer(help="Read the audit log, or prove that it is intact.", no_args_is_help=True)
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from npamp_guard.errors import InputError
+from npamp_guard.core.errors import InputError
+from npamp_guard.formats import strict_json
 from npamp_guard.policy.problems import nearest, quoted
-from npamp_guard.surfaces import strict_json
 
 POLICY_ERROR = "policy_error"
 OUTCOMES = ("allow", "deny", "require_approval", POLICY_ERROR)

@@ -6,7 +6,7 @@ import typer
 
 from npamp_guard.cli.chosen_policy import chosen_policy
 from npamp_guard.cli.options import ConfigOption, settings_or_defaults
-from npamp_guard.errors import InputError
+from npamp_guard.core.errors import InputError
 from npamp_guard.identity import load_identity
 from npamp_guard.policy import ActionKind, Concern, Policy, UrlPatterns, load_policy
 from npamp_guard.settings.model import Settings

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from npamp_guard.proxy.trust import ROOT_VARIABLES
+from npamp_guard.net.trust import ROOT_VARIABLES
 
 log = logging.getLogger(__name__)
 

@@ -2,7 +2,7 @@ from importlib.util import find_spec
 
 import typer
 
-from npamp_guard.errors import InputError
+from npamp_guard.core.errors import InputError
 
 _EXTRA = ("agent_framework", "agent_framework_openai", "tenacity")
 

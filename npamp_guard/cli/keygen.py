@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from npamp_guard.errors import InputError
+from npamp_guard.core.errors import InputError
 from npamp_guard.identity import create_identity, key_text, public_key_of
 
 

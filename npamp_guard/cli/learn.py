@@ -7,7 +7,7 @@ import typer
 
 from npamp_guard.cli.log_input import LogArgument, counted, reading
 from npamp_guard.cli.options import ConfigOption, settings_or_defaults
-from npamp_guard.errors import InputError
+from npamp_guard.core.errors import InputError
 from npamp_guard.policy import Policy
 from npamp_guard.policy.source import anchors_for
 from npamp_guard.rollout.draft import draft

@@ -7,9 +7,9 @@ import threading
 from concurrent.futures import CancelledError
 from typing import IO
 
-from npamp_guard.errors import SocketClosed
-from npamp_guard.messages import SocketMessage
-from npamp_guard.surfaces.oversize import SAMPLE_BYTES
+from npamp_guard.core.errors import SocketClosed
+from npamp_guard.core.messages import SocketMessage
+from npamp_guard.protocols.oversize import SAMPLE_BYTES
 
 _NORMAL, _BROKEN = 1000, 1006
 

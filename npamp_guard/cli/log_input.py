@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.progress import Progress
 
 from npamp_guard.cli.options import settings_or_defaults
-from npamp_guard.errors import InputError
+from npamp_guard.core.errors import InputError
 from npamp_guard.evidence.reading import LogReader
 
 LogArgument = Annotated[

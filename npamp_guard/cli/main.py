@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from npamp_guard.errors import InputError
+from npamp_guard.core.errors import InputError
 
 # Each module has `command`: a function, or a Typer group.
 COMMANDS = (

@@ -8,12 +8,12 @@ import typer
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from npamp_guard.cli.options import ConfigOption
-from npamp_guard.errors import InputError
+from npamp_guard.core.errors import InputError
+from npamp_guard.core.text import printable
 from npamp_guard.identity import identity_for, key_text, load_identity, public_key_of
 from npamp_guard.settings.load import load_settings
 from npamp_guard.settings.peers import peer_address
 from npamp_guard.settings.values import Address, parse_public_key
-from npamp_guard.text import printable
 from npamp_guard.tunnel.association import AssociationClosed, AssociationOptions
 from npamp_guard.tunnel.dial import DialFailure, dial
 

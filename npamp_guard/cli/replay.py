@@ -7,10 +7,10 @@ import typer
 
 from npamp_guard.cli.log_input import LogArgument, counted, reading
 from npamp_guard.cli.options import ConfigOption, settings_or_defaults
+from npamp_guard.core.text import printable
 from npamp_guard.policy import load_policy
 from npamp_guard.rollout.history import past_calls
 from npamp_guard.rollout.replay import Replayed, Report, replay
-from npamp_guard.text import printable
 
 EXIT_CHANGES = 1
 _IDENTIFYING = ("seq", "time", "trace_id", "side", "agent", "protocol", "method", "tool", "url")

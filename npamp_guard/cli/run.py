@@ -13,9 +13,10 @@ from npamp_guard.cli import guard_options as options
 from npamp_guard.cli.child import Child, proxied_environment
 from npamp_guard.cli.options import ConfigOption
 from npamp_guard.cli.tally import Tally
-from npamp_guard.errors import InputError
-from npamp_guard.proxy import launcher, trust
-from npamp_guard.proxy.doorway import Credentials
+from npamp_guard.core.errors import InputError
+from npamp_guard.net import trust
+from npamp_guard.net.credentials import Credentials
+from npamp_guard.proxy import launcher
 from npamp_guard.service import embedded
 from npamp_guard.service.basics import chosen_settings, open_services
 from npamp_guard.service.sides import Sides, open_sides

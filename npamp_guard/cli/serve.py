@@ -9,8 +9,8 @@ import typer
 
 from npamp_guard.cli import guard_options as options
 from npamp_guard.cli.tally import print_decision
+from npamp_guard.net.credentials import Credentials
 from npamp_guard.proxy import launcher
-from npamp_guard.proxy.doorway import Credentials
 from npamp_guard.service import embedded, workers
 from npamp_guard.service.basics import open_services
 from npamp_guard.service.sides import Sides, open_sides

@@ -3,8 +3,8 @@ import typer
 from npamp_guard.cli.chosen_policy import chosen_policy
 from npamp_guard.cli.guard_options import PolicyOption
 from npamp_guard.cli.options import ConfigOption, settings_or_defaults
+from npamp_guard.core.text import printable
 from npamp_guard.policy import Concern, load_policy
-from npamp_guard.text import printable
 
 
 def command(policy: PolicyOption = None, config: ConfigOption = None) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 import typer
 
 from npamp_guard.cli.options import settings_or_defaults
-from npamp_guard.errors import InputError
+from npamp_guard.core.errors import InputError
 from npamp_guard.state import Store, open_store
 from npamp_guard.state.sqlite import FILE_NAME
 

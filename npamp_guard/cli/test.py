@@ -7,17 +7,17 @@ from typing import Annotated
 
 import typer
 
-from npamp_guard.calls import Basis, Call, Effect, Origin, Protocol, Verdict, denial
 from npamp_guard.cli.cases import POLICY_ERROR, Case, read_cases, read_json
 from npamp_guard.cli.chosen_policy import chosen_policy
 from npamp_guard.cli.guard_options import PolicyOption
 from npamp_guard.cli.options import ConfigOption, settings_or_defaults
-from npamp_guard.errors import InputError
+from npamp_guard.core.calls import Call, Effect, EffectSource, Origin, Protocol, Verdict, denial
+from npamp_guard.core.errors import InputError
+from npamp_guard.core.text import printable
 from npamp_guard.policy import Concern, Policy, load_policy
 from npamp_guard.settings.model import Settings
 from npamp_guard.state import Catalogue, KnownTool, open_store
 from npamp_guard.state.sqlite import FILE_NAME
-from npamp_guard.text import printable
 
 EXIT_MISMATCH = 1
 _COLOURS = {"allow": "green", "require_approval": "yellow"}
@@ -83,7 +83,7 @@ class _Bench:
             return policy
         if case.flaw:
             return denial("guard.ambiguous", f"The call cannot be judged: {case.flaw}.")
-        verdicts = (policy.rehearse(call, ward_only=self.ward_only) for call in self._calls(case, policy))
+        verdicts = (policy.dry_run(call, ward_only=self.ward_only) for call in self._calls(case, policy))
         return max(verdicts, key=lambda verdict: (verdict.decision, verdict.effect))
 
     def _load(self, path: Path | None) -> Policy | InputError:
@@ -106,7 +106,7 @@ class _Bench:
             Protocol.OPENAI if is_local else Protocol.MCP,
             "tools/call",
             Effect.DESTRUCTIVE,
-            Basis.UNLISTED,
+            EffectSource.UNLISTED,
             Origin.MODEL,
             server=self.server or "",
             tool=case.tool,
@@ -116,7 +116,13 @@ class _Bench:
         )
         listings = ((known.server.partition("?")[0], known) for known in self.listed.get(case.tool, ()))
         return [
-            replace(call, protocol=Protocol.MCP, server=url, effect=known.effect, basis=known.basis)
+            replace(
+                call,
+                protocol=Protocol.MCP,
+                server=url,
+                effect=known.effect,
+                effect_source=known.effect_source,
+            )
             for url, known in listings
             if self.server in (None, url)
         ] or [call]

@@ -7,11 +7,11 @@ import typer
 
 from npamp_guard.cli.options import ConfigOption
 from npamp_guard.cli.stored import with_store
-from npamp_guard.errors import InputError
+from npamp_guard.core.errors import InputError
+from npamp_guard.core.text import printable
 from npamp_guard.policy import mask_secrets
 from npamp_guard.state import Catalogue
 from npamp_guard.state.limits import MAX_NAME_CHARS, MAX_SERVER_CHARS
-from npamp_guard.text import printable
 
 _COLOURS = {"+": "green", "-": "red", "@": "cyan", "!": "yellow"}
 

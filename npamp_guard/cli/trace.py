@@ -8,12 +8,12 @@ from rich.text import Text
 
 from npamp_guard.cli.log_input import LogArgument, counted, log_path, reading
 from npamp_guard.cli.options import ConfigOption
-from npamp_guard.errors import InputError
+from npamp_guard.core.errors import InputError
+from npamp_guard.core.text import printable
 from npamp_guard.evidence import Record
 from npamp_guard.evidence.limits import WATERFALL_CALLS
 from npamp_guard.evidence.waterfall import Row, span_of, waterfall
 from npamp_guard.evidence.wording import outcome_text, verdict_text
-from npamp_guard.text import printable
 
 _WIDTH_OFF_A_TERMINAL = 130
 _COLOURS = {"allow": "green", "deny": "red", "require_approval": "yellow"}

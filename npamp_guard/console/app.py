@@ -16,10 +16,10 @@ from npamp_guard.console.limits import MAX_TOOLS_SHOWN, MAX_WAITING_SHOWN
 from npamp_guard.console.recent import Recent
 from npamp_guard.console.server import Running, serve
 from npamp_guard.evidence import Evidence
+from npamp_guard.formats.strict_json import dumps
 from npamp_guard.policy import mask_secrets
 from npamp_guard.settings.model import Console, Settings
 from npamp_guard.state import Answer, Catalogue, StateUnavailable, Store, WaitingRoom, operator_name
-from npamp_guard.surfaces.strict_json import dumps
 from npamp_guard.tunnel import PeerStatus
 
 # The same for everyone, and so served without a token.

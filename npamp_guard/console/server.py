@@ -9,7 +9,7 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from npamp_guard.console.limits import CLOSE_SECONDS, MAX_CONNECTIONS
-from npamp_guard.errors import CannotListen
+from npamp_guard.core.errors import CannotListen
 from npamp_guard.settings.values import Address
 
 

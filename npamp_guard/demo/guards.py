@@ -11,7 +11,7 @@ from typing import Any
 
 import yaml
 
-from npamp_guard.calls import Side
+from npamp_guard.core.calls import Side
 from npamp_guard.identity import create_identity, key_text, public_key_of
 
 STOP_SECONDS = 10

@@ -8,10 +8,10 @@ from rich.console import Console
 from rich.padding import Padding
 from rich.text import Text
 
-from npamp_guard.calls import Origin, Side
+from npamp_guard.core.calls import Origin, Side
+from npamp_guard.core.text import printable
 from npamp_guard.evidence import Record
 from npamp_guard.evidence.reading import LogReader
-from npamp_guard.text import printable
 
 type Row = dict[Side, Record]  # what each side decided about one call
 

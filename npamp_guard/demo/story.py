@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from npamp_guard.calls import Side
+from npamp_guard.core.calls import Side
 from npamp_guard.demo.guards import GuardEnded, Guards
 from npamp_guard.demo.hosting import hosted
 from npamp_guard.demo.model import Reply, ScriptedModel, Turn

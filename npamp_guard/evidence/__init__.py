@@ -2,8 +2,8 @@
 
 from npamp_guard.evidence.chain import Record
 from npamp_guard.evidence.context import RpcFacts, TraceParent
-from npamp_guard.evidence.recorder import Evidence, Trail
+from npamp_guard.evidence.recorder import CallRecorder, Evidence
 from npamp_guard.evidence.records import Outcome
 from npamp_guard.evidence.writer import AuditUnwritable
 
-__all__ = ["AuditUnwritable", "Evidence", "Outcome", "Record", "RpcFacts", "TraceParent", "Trail"]
+__all__ = ["AuditUnwritable", "CallRecorder", "Evidence", "Outcome", "Record", "RpcFacts", "TraceParent"]

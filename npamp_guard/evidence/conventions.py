@@ -7,7 +7,8 @@ import re
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
-from npamp_guard.calls import A2A_1_0_NAMES, Basis, Origin, Protocol, Side
+from npamp_guard.core.calls import A2A_1_0_NAMES, EffectSource, Origin, Protocol, Side
+from npamp_guard.core.messages import DEFAULT_PORTS
 from npamp_guard.evidence.chain import Record
 from npamp_guard.evidence.records import Outcome
 
@@ -16,7 +17,6 @@ type Attributes = dict[str, str | int | float | bool]
 _HTTP_METHODS = frozenset({"GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS", "CONNECT", "TRACE"})
 _OPENAI_API_TYPES = {"chat": "chat_completions", "responses": "responses"}
 _AZURE_HOSTS = (".openai.azure.com", ".services.ai.azure.com", ".cognitiveservices.azure.com")
-_DEFAULT_PORTS = {"http": 80, "ws": 80, "https": 443, "wss": 443}
 _RPC_CODE = re.compile(r"-?[0-9]{1,10}")
 _ERROR_NAME = re.compile(r"[\w.-]{1,64}", re.ASCII)
 
@@ -81,7 +81,7 @@ def operation_of(call: Record) -> Operation:
         metric = "gen_ai.client.operation.duration" if role == "client" else "gen_ai.server.request.duration"
         attributes |= _renamed(call, {"model": "gen_ai.request.model"})
         return Operation(f"chat {call.get('model', '')}".rstrip(), attributes, metric)
-    if call["basis"] == Basis.INVOCATION and protocol in (Protocol.AGUI, Protocol.DURABLE):
+    if call["basis"] == EffectSource.INVOCATION and protocol in (Protocol.AGUI, Protocol.DURABLE):
         attributes = {
             "gen_ai.operation.name": "invoke_agent",
             **_renamed(call, {"callee": "gen_ai.agent.name"}),
@@ -140,6 +140,6 @@ def _renamed(record: Record, names: dict[str, str]) -> Attributes:
 def _address(url: str) -> tuple[str, int]:
     try:
         parts = urlsplit(url)
-        return parts.hostname or "", parts.port or _DEFAULT_PORTS.get(parts.scheme, 0)
+        return parts.hostname or "", parts.port or DEFAULT_PORTS.get(parts.scheme, 0)
     except ValueError:
         return "", 0

@@ -22,7 +22,7 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from pydantic_core import to_json
 
-from npamp_guard.calls import Call, Decision, Origin, Protocol, Side
+from npamp_guard.core.calls import Call, Decision, Origin, Protocol, Side
 from npamp_guard.evidence import conventions, limits
 from npamp_guard.evidence.chain import Record
 from npamp_guard.evidence.context import RpcFacts, TraceParent

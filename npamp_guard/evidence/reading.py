@@ -12,7 +12,7 @@ from pathlib import Path
 from types import TracebackType
 from typing import BinaryIO, NamedTuple, Self
 
-from npamp_guard.errors import InputError
+from npamp_guard.core.errors import InputError
 from npamp_guard.evidence import chain, limits
 from npamp_guard.evidence.chain import Record
 from npamp_guard.evidence.shapes import well_formed

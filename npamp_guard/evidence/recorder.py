@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from pydantic_core import to_json
 
-from npamp_guard.calls import Call, Side, Usage, Verdict, denial
+from npamp_guard.core.calls import Call, Side, Usage, Verdict, denial
 from npamp_guard.evidence import limits
 from npamp_guard.evidence.chain import Entry, Record, entry, members, parse, worker_log
 from npamp_guard.evidence.context import RpcFacts, TraceParent, child_of
@@ -41,7 +41,7 @@ class _Instruments:
     metrics: Metrics
 
 
-class Trail:
+class CallRecorder:
     """One call on one side."""
 
     _first_chunk: float | None = None
@@ -198,7 +198,7 @@ class Evidence:
         parent: TraceParent | None,
         link: TraceParent | None = None,
         facts: RpcFacts | None = None,
-    ) -> Trail:
+    ) -> CallRecorder:
         parent = parent or self._run_context
         described = self._with.describe.call(call, side, session)
         span = (
@@ -208,7 +208,7 @@ class Evidence:
         if link is not None:
             ties += f',"link":"{link.traceparent}"'
         self._with.metrics.open_calls += 1
-        return Trail(self._with, described, span.context if span else child_of(parent), ties, span)
+        return CallRecorder(self._with, described, span.context if span else child_of(parent), ties, span)
 
     def note(self, kind: str, /, **fields: Any) -> None:
         """Puts an event in the chain. Never raises."""

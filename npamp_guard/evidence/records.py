@@ -4,7 +4,7 @@ from enum import StrEnum
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-from npamp_guard.calls import Basis, Blindness, Call, Effect, Origin, Protocol, Side, Verdict
+from npamp_guard.core.calls import Call, Effect, EffectSource, Origin, Protocol, Side, Uninspectable, Verdict
 from npamp_guard.evidence import limits
 from npamp_guard.evidence.chain import Record, members
 from npamp_guard.evidence.scrub import Scrubber, TooLarge
@@ -25,7 +25,16 @@ _URLS = ("url", "server")
 _NOTHING: tuple[object, ...] = (None, {}, [], "")
 _ALWAYS = ("agent", "method", "tool", "url")
 _ALL_BUT_THE_BODY = attrgetter(
-    *_NAMES, *_URLS, "protocol", "effect", "basis", "origin", "reaches", "blindness", "claimed", "unlabeled"
+    *_NAMES,
+    *_URLS,
+    "protocol",
+    "effect",
+    "effect_source",
+    "origin",
+    "reaches",
+    "uninspectable",
+    "claimed",
+    "unlabeled",
 )
 _ALL_OF_A_VERDICT = attrgetter("decision", "effect", "rule", "reason", "remedy", "approver")
 
@@ -91,12 +100,16 @@ class Describer:
                 if text or name in _ALWAYS:
                     fields[name] = text and scrub(text)
                     altered += [name] * (fields[name] != text)
-        fields |= {"derived": str(call.effect), "basis": call.basis.value, "origin": call.origin.value}
+        fields |= {
+            "derived": str(call.effect),
+            "basis": call.effect_source.value,
+            "origin": call.origin.value,
+        }
         if call.reaches:
             fields["reaches"] = [self._scrub.url(url) for url in call.reaches[: limits.LIST_ITEMS]]
             altered += ["reaches"] * (tuple(fields["reaches"]) != call.reaches)
-        if call.blindness is not None:
-            fields["blindness"] = call.blindness.value
+        if call.uninspectable is not None:
+            fields["blindness"] = call.uninspectable.value
         if call.claimed is not None:
             fields["claimed"] = str(call.claimed)
         if call.unlabeled:
@@ -128,7 +141,7 @@ def call_of(record: Record) -> Call:
         protocol=Protocol(record["protocol"]),
         method=record["method"],
         effect=Effect[record["derived"].upper()],
-        basis=Basis(record["basis"]),
+        effect_source=EffectSource(record["basis"]),
         origin=Origin(record["origin"]),
         url=record["url"],
         http_method=record.get("http_method", ""),
@@ -137,7 +150,7 @@ def call_of(record: Record) -> Call:
         arguments=arguments,
         content=arguments,
         reaches=tuple(record.get("reaches", ())),
-        blindness=Blindness(record["blindness"]) if "blindness" in record else None,
+        uninspectable=Uninspectable(record["blindness"]) if "blindness" in record else None,
         agent=record["agent"],
         caller=record.get("caller"),
         callee=record.get("callee"),

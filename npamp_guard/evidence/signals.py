@@ -4,7 +4,7 @@ import logging
 from collections.abc import Mapping
 from enum import StrEnum
 
-from npamp_guard.text import printable
+from npamp_guard.core.text import printable
 
 logger = logging.getLogger(__name__)
 

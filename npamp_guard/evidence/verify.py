@@ -4,11 +4,11 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from npamp_guard.core.text import printable
 from npamp_guard.evidence import chain, limits
 from npamp_guard.evidence.chain import GENESIS, Head
 from npamp_guard.evidence.reading import Line
 from npamp_guard.identity import key_text
-from npamp_guard.text import printable
 
 # A record's kind follows its time, which has a fixed length.
 _CHECKPOINT = b'Z","kind":"checkpoint",'

@@ -17,7 +17,7 @@ from pathlib import Path
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from npamp_guard.errors import InputError
+from npamp_guard.core.errors import InputError
 from npamp_guard.evidence import chain, limits
 from npamp_guard.evidence.chain import GENESIS, Entry, Head
 

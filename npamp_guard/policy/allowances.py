@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 
-from npamp_guard.calls import Call, Severity
+from npamp_guard.core.calls import Call, Severity
 
 _AMOUNT_ARGUMENTS = ("amount_usd", "amountUsd", "amountUSD", "amount")
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import re2
 
-from npamp_guard.errors import InputError
+from npamp_guard.core.errors import InputError
 from npamp_guard.policy.document.values import Value
 from npamp_guard.policy.limits import MATCHER_BYTES, MAX_PATTERN_CHARS
 from npamp_guard.policy.problems import quoted

@@ -7,9 +7,9 @@ from functools import cached_property
 from typing import Any
 from urllib.parse import unquote_to_bytes
 
+from npamp_guard.core.text import printable
 from npamp_guard.policy.detectors import DETECTORS, Detector, Scanner, Search, replaced
 from npamp_guard.policy.footprint import Unreadable
-from npamp_guard.text import printable
 
 MASK = "[MASKED]"
 

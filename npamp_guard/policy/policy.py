@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Set
 from dataclasses import dataclass
 
-from npamp_guard.calls import Basis, Call, Decision, Effect, Origin, Protocol, Verdict
+from npamp_guard.core.calls import Call, Decision, Effect, EffectSource, Origin, Protocol, Verdict
 from npamp_guard.policy.arguments import trace_arguments
 from npamp_guard.policy.document.outline import Section, Title, read_outline
 from npamp_guard.policy.footprint import Footprint, Operation, Unreadable
@@ -108,7 +108,7 @@ class Policy:
         case = self._open(call, traced=True)
         return _verdict(self._rule_on(case), case.facts.effect)
 
-    def rehearse(self, call: Call, *, ward_only: bool = False) -> Verdict:
+    def dry_run(self, call: Call, *, ward_only: bool = False) -> Verdict:
         """The verdict on the first call of a session, limits included."""
         if _is_too_long(call):
             return self.decide(call)
@@ -121,7 +121,7 @@ class Policy:
             ruling = stricter(ruling, quantities.judge_first_call(self.limits, call, services)) or ruling
         return _verdict(ruling, case.facts.effect)
 
-    def foresee(self, call: Call, lacks: Set[str]) -> tuple[Verdict, str | None]:
+    def decide_partial(self, call: Call, lacks: Set[str]) -> tuple[Verdict, str | None]:
         """The verdict on a call that `lacks` some of its fields, and the one that could change it, if any."""
         verdict = self.decide(call)
         if not lacks or _is_too_long(call):
@@ -174,10 +174,10 @@ class Policy:
         footprint = self._trace(call, tool) if has_built_in_effect else None
         if tool and footprint:
             built_in = _built_in_effect(tool, footprint)
-            effect = built_in if call.basis is Basis.UNLISTED else max(built_in, effect)
+            effect = built_in if call.effect_source is EffectSource.UNLISTED else max(built_in, effect)
         facts = Facts.of(call, tool, effect)
         effect, why = self._effects.label(call, facts)
-        if has_built_in_effect and call.basis is Basis.UNLISTED:
+        if has_built_in_effect and call.effect_source is EffectSource.UNLISTED:
             why = ""
         if call.claimed is not None and call.claimed > effect:
             effect = call.claimed
@@ -215,7 +215,7 @@ class Policy:
     def _rule_on(self, case: _Case) -> Ruling:
         call = case.call
         objection = self._ward_objection(case)
-        if call.blindness:
+        if call.uninspectable:
             objection = stricter(objection, self._waivers.judge(call))
         if call.unlabeled and case.facts.effect is Effect.DESTRUCTIVE:
             objection = stricter(objection, self._effects.judge_missing_label())

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import StrEnum
 
-from npamp_guard.errors import InputError
-from npamp_guard.text import printable
+from npamp_guard.core.errors import InputError
+from npamp_guard.core.text import printable
 
 
 @dataclass(frozen=True, slots=True, order=True)

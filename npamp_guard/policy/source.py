@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from npamp_guard.errors import InputError
+from npamp_guard.core.errors import InputError
 from npamp_guard.policy.globs import BadPattern
 from npamp_guard.policy.limits import MAX_POLICY_BYTES
 from npamp_guard.policy.paths import Anchors

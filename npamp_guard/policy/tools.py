@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
-from npamp_guard.calls import Effect
+from npamp_guard.core.calls import Effect
 from npamp_guard.policy.document.values import Value, keys
 from npamp_guard.policy.footprint import Operation
 from npamp_guard.policy.limits import REMEMBERED_ANSWERS

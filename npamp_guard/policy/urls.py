@@ -11,6 +11,7 @@ from urllib.parse import unquote
 
 import ada_url
 
+from npamp_guard.core.messages import DEFAULT_PORTS
 from npamp_guard.policy.globs import BadPattern, PatternSet, check_pattern, glob_regex, has_wildcard, samples
 from npamp_guard.policy.limits import MAX_URL_CHARS, REMEMBERED_ANSWERS
 from npamp_guard.policy.problems import quoted
@@ -22,7 +23,7 @@ _ANY_QUERY = r"(?:\x02.*)?"
 _WITHOUT_MARKS = str.maketrans({_FIELD: "\ufffd", _QUERY: "\ufffd"})
 
 _SAME_SCHEME = {"ws": "http", "wss": "https"}
-_USUAL_PORTS = {"http": "80", "https": "443", "ftp": "21", "ssh": "22", "sftp": "22"}
+_USUAL_PORTS = {scheme: str(port) for scheme, port in DEFAULT_PORTS.items()}
 _PATTERN = re.compile(r"([a-z*?][a-z0-9+.*?-]*)://(?:[^/]*@)?(\[[^\]/]*\]|[^/:]*)(?::([\d*?]+))?(/.*)?", re.I)
 # What the WHATWG parser would leave exactly as it is: most URLs, at a fraction of its cost.
 _ALREADY_CLEAN = re.compile(

@@ -6,7 +6,8 @@ from typing import Any
 from mitmproxy import connection, ctx, exceptions, http, tls
 from mitmproxy.proxy import layer, server_hooks
 
-from npamp_guard.messages import Delivery
+from npamp_guard.core.messages import Delivery
+from npamp_guard.net.credentials import Credentials
 from npamp_guard.proxy import doorway, flows, ingress
 from npamp_guard.proxy.client_layers import ClientExchange, ClientLink
 from npamp_guard.settings.model import Limits
@@ -25,7 +26,7 @@ class Interceptor:
 
     name = "npamp_guard"
 
-    def __init__(self, pipeline: ingress.Handler, credentials: doorway.Credentials, limits: Limits) -> None:
+    def __init__(self, pipeline: ingress.Handler, credentials: Credentials, limits: Limits) -> None:
         self.pipeline = pipeline
         self.credentials = credentials
         self.limits = limits
@@ -62,10 +63,10 @@ class Interceptor:
 
     async def http_connect(self, flow: http.HTTPFlow) -> None:
         link = self._links[flow.client_conn.id]
-        link.user = self.credentials.user_of(flow.request)
+        link.user = self._user_of(flow.request)
         if link.user is None and self.credentials.are_needed_at(link.listener):
             request = flows.request_in(flow.request, b"", websocket=False)
-            refusal = await self.pipeline.handle(Delivery(request), None, doorway.stranger())
+            refusal = await self.pipeline.handle(Delivery(request), None, doorway.proxy_auth_required())
             assert isinstance(refusal.body, bytes)
             flow.response = flows.response_out(refusal.status, refusal.headers, refusal.body)
 
@@ -74,12 +75,16 @@ class Interceptor:
         if link is None:
             return
         request = flow.request
-        if user := link.user or self.credentials.user_of(request):
+        if user := link.user or self._user_of(request):
             flow.metadata[ingress.USER] = user
         # mitmproxy buffers a body without bound. One that may be too large is counted as it comes.
         length = request.headers.get("content-length", "")
         if flow.response is None and not (length.isdecimal() and int(length) <= self.limits.body_bytes):
             request.stream = True
+
+    def _user_of(self, request: http.Request) -> str | None:
+        """Takes the header off the request, so that no saved flow holds it."""
+        return self.credentials.user_of(request.headers.pop("proxy-authorization", ""))
 
     async def _serve(self, exchange: ClientExchange) -> None:
         await ingress.serve(self.pipeline, self.credentials, exchange)

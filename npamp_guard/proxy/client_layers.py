@@ -17,11 +17,12 @@ from mitmproxy.proxy.context import Context
 from mitmproxy.proxy.layers import http as core
 from mitmproxy.proxy.layers import modes
 
-from npamp_guard.proxy.limits import MAX_HEAD_BYTES, OVERSIZE_GRACE_SECONDS
+from npamp_guard.core.streams import Pipe, start_now
+from npamp_guard.net.limits import MAX_HEAD_BYTES
+from npamp_guard.protocols.oversize import SAMPLE_BYTES
+from npamp_guard.proxy.limits import OVERSIZE_GRACE_SECONDS
 from npamp_guard.settings.model import Limits
 from npamp_guard.settings.values import Address
-from npamp_guard.streams import Pipe, start_now
-from npamp_guard.surfaces.oversize import SAMPLE_BYTES
 
 type Commands = layer.CommandGenerator[None]
 type Serve = Callable[["ClientExchange"], Coroutine[Any, Any, None]]

@@ -19,12 +19,12 @@ from mitmproxy.proxy.layers.http._hooks import (
     HttpResponseHook,
 )
 
-from npamp_guard.errors import CutShort, NotDelivered, Refused, TransportFailure
-from npamp_guard.guard.pipeline import Pipeline
-from npamp_guard.guard.relay import Tracked
-from npamp_guard.messages import Delivery, Response, end_to_end
+from npamp_guard.core.errors import CutShort, NotDelivered, Refused, TransportFailure
+from npamp_guard.core.messages import Delivery, Response, end_to_end
+from npamp_guard.core.streams import start_now
+from npamp_guard.engine.pipeline import Pipeline
+from npamp_guard.engine.relay import Tracked
 from npamp_guard.proxy import flows
-from npamp_guard.streams import start_now
 
 
 @cache

@@ -5,10 +5,18 @@ import time
 from mitmproxy import http
 from mitmproxy.net.http.status_codes import RESPONSES
 
-from npamp_guard.calls import Call, Verdict
-from npamp_guard.messages import Headers, Request, end_to_end, header, without
-from npamp_guard.proxy.websocket import HANDSHAKE_FIELDS
-from npamp_guard.text import printable
+from npamp_guard.core.calls import Call, Verdict
+from npamp_guard.core.messages import (
+    Headers,
+    Request,
+    end_to_end,
+    header,
+    onward_headers,
+    with_length,
+    without,
+)
+from npamp_guard.core.text import printable
+from npamp_guard.net.websocket import HANDSHAKE_FIELDS
 
 BODILESS_STATUSES = (101, 204, 304)
 
@@ -33,23 +41,10 @@ def request_in(source: http.Request, body: bytes, *, websocket: bool) -> Request
         host=data.host,
         port=data.port,
         target=data.path.decode("latin-1"),
-        headers=_measured(headers, body, chunked=b"transfer-encoding" in data.headers),
+        headers=with_length(headers, body, chunked=b"transfer-encoding" in data.headers),
         body=body,
         websocket=websocket,
     )
-
-
-def _measured(headers: Headers, body: bytes, *, chunked: bool = False) -> Headers:
-    """The length that the server is told must be that of the body that was judged."""
-    declared = header(headers, b"content-length")
-    if declared == str(len(body)) or not (body or declared or chunked):
-        return headers
-    return (*without(headers, b"content-length"), (b"Content-Length", b"%d" % len(body)))
-
-
-def onward_headers(request: Request) -> Headers:
-    headers = _measured(end_to_end(request.headers), request.body)
-    return headers if header(headers, b"host") else ((b"Host", request.authority.encode()), *headers)
 
 
 def request_out(request: Request) -> http.Request:

@@ -10,15 +10,16 @@ from wsproto.connection import ConnectionType
 from wsproto.frame_protocol import CloseReason
 from wsproto.utilities import generate_accept_token
 
-from npamp_guard.errors import SocketClosed, TransportFailure
-from npamp_guard.guard.pipeline import Show
-from npamp_guard.messages import Delivery, Response, Socket, Stream, header
+from npamp_guard.core.errors import SocketClosed, TransportFailure
+from npamp_guard.core.messages import Delivery, Response, Socket, Stream, header
+from npamp_guard.core.streams import Pipe, start_now
+from npamp_guard.engine.pipeline import Show
+from npamp_guard.net.credentials import Credentials
+from npamp_guard.net.websocket import UPGRADE_FIELDS, FramedSocket
+from npamp_guard.protocols import oversize
+from npamp_guard.protocols.recognise import Unreadable
 from npamp_guard.proxy import doorway, flows
 from npamp_guard.proxy.client_layers import ClientExchange
-from npamp_guard.proxy.websocket import UPGRADE_FIELDS, FramedSocket
-from npamp_guard.streams import Pipe, start_now
-from npamp_guard.surfaces import oversize
-from npamp_guard.surfaces.recognise import Unreadable
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +32,7 @@ class Handler(typing.Protocol):
     ) -> Response: ...
 
 
-async def serve(pipeline: Handler, credentials: doorway.Credentials, exchange: ClientExchange) -> None:
+async def serve(pipeline: Handler, credentials: Credentials, exchange: ClientExchange) -> None:
     response = None
     try:
         delivery, problem = _delivery_of(exchange, credentials)
@@ -55,9 +56,7 @@ async def serve(pipeline: Handler, credentials: doorway.Credentials, exchange: C
             response.close()
 
 
-def _delivery_of(
-    exchange: ClientExchange, credentials: doorway.Credentials
-) -> tuple[Delivery, Unreadable | None]:
+def _delivery_of(exchange: ClientExchange, credentials: Credentials) -> tuple[Delivery, Unreadable | None]:
     flow, link = exchange.flow, exchange.link
     websocket = flow.request.headers.get("upgrade", "").lower() == "websocket"
     request = flows.request_in(flow.request, exchange.take_body(), websocket=websocket)
@@ -65,7 +64,7 @@ def _delivery_of(
     base = problem = None
     try:
         if user is None and credentials.are_needed_at(link.listener):
-            raise doorway.stranger()
+            raise doorway.proxy_auth_required()
         if mode == "reverse":
             request, base = doorway.through_reverse(
                 request, link.listener, "https" if flow.client_conn.tls else "http"
@@ -74,7 +73,7 @@ def _delivery_of(
             request = doorway.by_name(request)
         if exchange.oversize:
             raise Unreadable(
-                oversize.verdict(link.limits.body_bytes), oversize.voice(request.body), forwardable=False
+                oversize.verdict(link.limits.body_bytes), oversize.errors(request.body), forwardable=False
             )
     except Unreadable as found:
         problem = found

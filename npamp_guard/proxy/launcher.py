@@ -4,17 +4,15 @@ import asyncio
 import fcntl
 import logging
 import os
-import ssl
 from pathlib import Path
 
 from mitmproxy import ctx, master, options, platform
 from mitmproxy.addons import proxyserver, tlsconfig
 from mitmproxy.proxy.mode_servers import ServerInstance
 
-from npamp_guard.errors import CannotListen, InputError
+from npamp_guard.core.errors import CannotListen, InputError
 from npamp_guard.proxy.addon import REQUIRED_OPTIONS, Interceptor
 from npamp_guard.proxy.limits import LISTEN_BACKLOG
-from npamp_guard.proxy.trust import write_bundle
 from npamp_guard.settings.values import Address
 
 
@@ -37,17 +35,10 @@ def install(interceptor: Interceptor) -> None:
     addons.chain = [addons.register(interceptor), *addons.chain]
 
 
-def trust(bundle: Path, private_ca: Path | None) -> ssl.SSLContext:
-    """Verifies servers against the usual roots, `private_ca`, and any that mitmproxy was given."""
+def extra_roots() -> list[Path]:
+    """The certificates that mitmproxy was told to trust servers by."""
     given = ctx.options.ssl_verify_upstream_trusted_ca
-    earlier = [Path(given)] if given and os.path.exists(given) else []
-    context = ssl.create_default_context(
-        cafile=write_bundle(bundle, *earlier, *filter(None, [private_ca])),
-        capath=ssl.get_default_verify_paths().capath,
-    )
-    context.verify_flags &= ~ssl.VERIFY_X509_STRICT  # which many corporate CAs fail, and few clients ask for
-    context.set_alpn_protocols(["http/1.1"])
-    return context
+    return [Path(given)] if given and os.path.exists(given) else []
 
 
 async def listen(mode: str, address: Address, *, reuse_port: bool) -> asyncio.Server:

@@ -9,17 +9,17 @@ from pathlib import Path
 
 from mitmproxy import addonmanager, ctx, exceptions, http
 
-from npamp_guard.calls import Side, denial
-from npamp_guard.errors import InputError
-from npamp_guard.guard.pipeline import Pipeline, Show
-from npamp_guard.messages import Delivery, Response
+from npamp_guard.core.calls import Side, denial
+from npamp_guard.core.errors import InputError
+from npamp_guard.core.messages import Delivery, Response
+from npamp_guard.core.streams import start_now
+from npamp_guard.engine.pipeline import Pipeline, Show
+from npamp_guard.net.credentials import Credentials
+from npamp_guard.protocols.recognise import Unreadable, read_request
 from npamp_guard.proxy import launcher, stock_listeners
 from npamp_guard.proxy.addon import REQUIRED_OPTIONS, Interceptor
-from npamp_guard.proxy.doorway import Credentials
 from npamp_guard.settings.model import Limits, Settings
 from npamp_guard.settings.values import Address
-from npamp_guard.streams import start_now
-from npamp_guard.surfaces.recognise import Unreadable, read_request
 
 log = logging.getLogger(__name__)
 
@@ -133,10 +133,10 @@ class _StockGuard(Interceptor):
             "guard.not_ready", f"The guard cannot start: {self._trouble}", "It tries again by itself."
         )
         try:
-            voice = read_request(delivery, self.limits, bridged=False, known=None).voice
+            errors = read_request(delivery, self.limits, bridged=False, known=None).errors
         except Unreadable as unreadable:
-            voice = unreadable.voice
-        return voice.refusal(verdict)
+            errors = unreadable.errors
+        return errors.refusal(verdict)
 
     def _settings(self) -> Settings:
         return self._assembly.settings(

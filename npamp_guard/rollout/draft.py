@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from http import HTTPMethod
 from typing import NamedTuple
 
-from npamp_guard.calls import Blindness, Effect, Protocol
+from npamp_guard.core.calls import Effect, Protocol, Uninspectable
 from npamp_guard.rollout.habits import Habits, Kind
 from npamp_guard.rollout.patterns import is_plain
 
@@ -22,7 +22,7 @@ description: Allows what the app was seen to do, and nothing else.
 `npamp-guard learn` wrote this from {calls}, made between {first} and {last} UTC.
 It allows whatever those calls did, good or bad, so read it before you enforce it.
 """
-_WAIVER_KEYS = {Blindness.WEBSOCKET: "websockets", Blindness.MODEL_REPLIES: "model_replies"}
+_WAIVER_KEYS = {Uninspectable.WEBSOCKET: "websockets", Uninspectable.MODEL_REPLIES: "model_replies"}
 
 
 class _Group(NamedTuple):
@@ -102,8 +102,8 @@ def _effects(habits: Habits, kinds: Counter[Kind]) -> Iterator[str]:
     yield from ("", *_listed("rules", list(_rules(kinds))))
     if habits.unread:
         yield from ("", "# The guard cannot read this traffic. Take these out to refuse it.", "waivers:")
-    for blindness, key in _WAIVER_KEYS.items():
-        if urls := {habits.addresses.final(url) for kind, url in habits.unread if kind is blindness}:
+    for uninspectable, key in _WAIVER_KEYS.items():
+        if urls := {habits.addresses.final(url) for kind, url in habits.unread if kind is uninspectable}:
             yield f"  {key}: [{', '.join(map(_quoted, sorted(urls)))}]"
 
 

@@ -4,8 +4,8 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from npamp_guard.calls import Basis, Blindness, Call, Effect, Origin, Protocol
-from npamp_guard.errors import InputError
+from npamp_guard.core.calls import Call, Effect, EffectSource, Origin, Protocol, Uninspectable
+from npamp_guard.core.errors import InputError
 from npamp_guard.policy import Policy
 from npamp_guard.policy.footprint import Operation
 from npamp_guard.policy.paths import Anchors
@@ -36,7 +36,7 @@ class Habits:
     addresses: Addresses = field(default_factory=Addresses)
     urls: defaultdict[str, set[str]] = field(default_factory=lambda: defaultdict(set))  # pattern → methods
     files: defaultdict[Operation, Files] = field(default_factory=lambda: defaultdict(Files))
-    unread: set[tuple[Blindness, str]] = field(default_factory=set)
+    unread: set[tuple[Uninspectable, str]] = field(default_factory=set)
     refused: int = 0  # and so no habit
     unwritable: int = 0  # by a name or URL that no pattern can spell
     without_arguments: int = 0
@@ -73,7 +73,10 @@ class Habits:
         effect = Effect[past.record["effect"].upper()]
         natural = self._neutral.decide(replace(call, claimed=None, unlabeled=False)).effect
         built_in = call.origin is Origin.MODEL and self._neutral.toolbox.named(name).effect is not None
-        unlabelled = call.basis in (Basis.UNANNOTATED, Basis.UNLISTED, Basis.UNKNOWN) and not built_in
+        unlabelled = (
+            call.effect_source in (EffectSource.UNANNOTATED, EffectSource.UNLISTED, EffectSource.UNKNOWN)
+            and not built_in
+        )
         return Kind(
             call.agent,
             server,
@@ -91,8 +94,8 @@ class Habits:
             self._note_url(call.url, call.http_method)
         for url in call.reaches:
             self._note_url(url, "POST")
-        if call.blindness is not None and (pattern := self.addresses.pattern_for(call.url)):
-            self.unread.add((call.blindness, pattern))
+        if call.uninspectable is not None and (pattern := self.addresses.pattern_for(call.url)):
+            self.unread.add((call.uninspectable, pattern))
         self._note_arguments(call, recorded="arguments" not in past.record.get("omitted", ()))
 
     def _note_arguments(self, call: Call, *, recorded: bool) -> None:

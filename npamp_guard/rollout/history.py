@@ -4,7 +4,7 @@ from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from npamp_guard.calls import Call, Decision
+from npamp_guard.core.calls import Call, Decision
 from npamp_guard.evidence import Record
 from npamp_guard.evidence.records import call_of
 from npamp_guard.rollout.limits import RECENT_SPANS

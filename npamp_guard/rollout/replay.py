@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from npamp_guard.calls import Decision, Verdict
+from npamp_guard.core.calls import Decision, Verdict
 from npamp_guard.evidence.wording import call_text
 from npamp_guard.policy import Policy
 from npamp_guard.rollout.history import PastCall
@@ -35,7 +35,7 @@ class Replayed:
 def replay(policy: Policy, calls: Iterable[PastCall]) -> Iterator[Replayed]:
     rates = {rate.id for rate in policy.limits.rates}
     for past in calls:
-        verdict, needs = policy.foresee(past.call, past.lacks)
+        verdict, needs = policy.decide_partial(past.call, past.lacks)
         rule = past.record["rule"]
         if verdict.decision is not Decision.DENY and (rule.startswith(_COUNTED_RULES) or rule in rates):
             yield Replayed(past, None, _COUNTED)

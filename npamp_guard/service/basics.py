@@ -7,10 +7,10 @@ import os
 from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 
-from npamp_guard.errors import InputError
+from npamp_guard.core.errors import InputError
+from npamp_guard.engine.admission import Admission
+from npamp_guard.engine.judge import Services
 from npamp_guard.evidence import Evidence
-from npamp_guard.guard.admission import Admission
-from npamp_guard.guard.judge import Services
 from npamp_guard.identity import identity_for
 from npamp_guard.policy import Concern, PolicyFile, find_policy, mask_secrets
 from npamp_guard.settings.load import load_settings

@@ -9,10 +9,10 @@ from typing import Any
 
 import uvloop
 
-from npamp_guard.calls import Side
+from npamp_guard.core.calls import Side
+from npamp_guard.net.credentials import Credentials
 from npamp_guard.proxy import launcher
 from npamp_guard.proxy.addon import Interceptor
-from npamp_guard.proxy.doorway import Credentials
 from npamp_guard.service.sides import Sides
 from npamp_guard.settings.model import Ingress
 from npamp_guard.settings.values import Address

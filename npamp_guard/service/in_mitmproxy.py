@@ -4,9 +4,9 @@ import contextlib
 from collections.abc import AsyncIterator, Collection
 from pathlib import Path
 
-from npamp_guard.calls import Side
-from npamp_guard.errors import InputError
-from npamp_guard.guard.pipeline import Pipeline
+from npamp_guard.core.calls import Side
+from npamp_guard.core.errors import InputError
+from npamp_guard.engine.pipeline import Pipeline
 from npamp_guard.service.basics import chosen_settings, open_services
 from npamp_guard.service.embedded import listeners_in
 from npamp_guard.service.sides import open_sides

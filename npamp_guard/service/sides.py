@@ -13,16 +13,17 @@ from pathlib import Path
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from npamp_guard.calls import Side
-from npamp_guard.errors import CannotListen, InputError
-from npamp_guard.guard.destinations import Destinations, OwnListeners
-from npamp_guard.guard.judge import Judge, Services
-from npamp_guard.guard.pipeline import Pipeline, Route
+from npamp_guard.core.calls import Side
+from npamp_guard.core.errors import CannotListen, InputError
+from npamp_guard.core.messages import Delivery, Request, Response
+from npamp_guard.engine.judge import Judge, Services
+from npamp_guard.engine.pipeline import Pipeline, Route
 from npamp_guard.identity import identity_for, public_key_of
-from npamp_guard.messages import Delivery, Request, Response
+from npamp_guard.net.destinations import Destinations, OwnListeners
+from npamp_guard.net.servers import ServerRoute
+from npamp_guard.net.trust import client_context
 from npamp_guard.policy import UrlPatterns
 from npamp_guard.proxy import egress, launcher
-from npamp_guard.proxy.servers import ServerRoute
 from npamp_guard.service.basics import repeating
 from npamp_guard.settings.load import load_settings
 from npamp_guard.settings.model import Egress
@@ -198,7 +199,8 @@ class Sides:
 
     def _to_servers(self, upstreams: tuple[str, ...] | None) -> ServerRoute:
         outbound = self._settings.outbound
-        trust = launcher.trust(self.scratch / "servers.pem", outbound.ca)
+        roots = (*launcher.extra_roots(), *filter(None, [outbound.ca]))
+        trust = client_context(self.scratch / "servers.pem", *roots)
         route = ServerRoute(
             Destinations(upstreams, outbound.internal, self.own), outbound, self._settings.limits, trust
         )

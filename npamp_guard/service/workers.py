@@ -12,7 +12,7 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 
-from npamp_guard.errors import CannotListen, InputError
+from npamp_guard.core.errors import CannotListen, InputError
 from npamp_guard.service.embedded import listeners_in
 from npamp_guard.service.sides import Sides, ready_line
 from npamp_guard.settings.model import Settings

@@ -10,9 +10,9 @@ import yaml
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from npamp_guard.errors import InputError
+from npamp_guard.core.errors import InputError
+from npamp_guard.core.text import printable
 from npamp_guard.settings.model import Settings
-from npamp_guard.text import printable
 
 MAX_FILE_BYTES = 1 << 20
 _SECTIONS_THAT_MAY_BE_BARE = ("ingress", "egress", "console")

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, PlainValidator, ValidationInfo, model_validator
 
-from npamp_guard.errors import InputError
+from npamp_guard.core.errors import InputError
 
 _HOST = r"[\w-]{1,63}(?:\.[\w-]{1,63})*\.?"
 

@@ -11,11 +11,11 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from npamp_guard.calls import Basis, Effect
+from npamp_guard.core.calls import Effect, EffectSource
+from npamp_guard.core.text import printable
 from npamp_guard.state import limits
 from npamp_guard.state.pins import Definition, Pin
 from npamp_guard.state.store import Cell, StateUnavailable, Store, key
-from npamp_guard.text import printable
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ class KnownTool:
     server: str
     name: str
     effect: Effect
-    basis: Basis
+    effect_source: EffectSource
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,8 +66,10 @@ class PinnedTool:
 
     def shown(self, mask: Callable[[Any], Any]) -> ShownTool:
         difference = [line[0] + mask(line[1:]) for line in self._difference()]
-        effect, basis = str(self.pin.effect), self.pin.basis.value
-        return ShownTool(mask(self.server), mask(self.name), effect, basis, self.change_id, difference)
+        effect, effect_source = str(self.pin.effect), self.pin.effect_source.value
+        return ShownTool(
+            mask(self.server), mask(self.name), effect, effect_source, self.change_id, difference
+        )
 
     def _difference(self) -> list[str]:
         """A unified diff in ASCII, so that invisible characters show as escapes."""
@@ -97,14 +99,14 @@ def _effect_cell(server: str, name: str) -> Cell:
 
 @functools.lru_cache(maxsize=1024)
 def _known(server: str, name: str, summary: str) -> KnownTool:
-    effect, basis = summary.split()
-    return KnownTool(server, name, Effect(int(effect)), Basis(basis))
+    effect, effect_source = summary.split()
+    return KnownTool(server, name, Effect(int(effect)), EffectSource(effect_source))
 
 
 def _cells(server: str, name: str, pin: Pin | None) -> dict[Cell, str | None]:
     return {
         (_pins_of(server), json.dumps(name)): pin.dumps() if pin else None,
-        _effect_cell(server, name): f"{pin.effect.value} {pin.basis}" if pin else None,
+        _effect_cell(server, name): f"{pin.effect.value} {pin.effect_source}" if pin else None,
     }
 
 

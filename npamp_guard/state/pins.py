@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, Self
 
-from npamp_guard.calls import Basis, Effect
+from npamp_guard.core.calls import Effect, EffectSource
 from npamp_guard.state.limits import MAX_DEFINITION_CHARS
 
 # Fields that neither steer a model nor say what a call does, and that servers vary freely.
@@ -100,7 +100,7 @@ class Pin:
         return Effect.DESTRUCTIVE if self.changed else self.accepted.effect
 
     @property
-    def basis(self) -> Basis:
+    def effect_source(self) -> EffectSource:
         if self.changed:
-            return Basis.CHANGED
-        return Basis.HINTS if self.accepted.annotated else Basis.UNANNOTATED
+            return EffectSource.CHANGED
+        return EffectSource.HINTS if self.accepted.annotated else EffectSource.UNANNOTATED

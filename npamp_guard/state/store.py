@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from npamp_guard.errors import InputError
+from npamp_guard.core.errors import InputError
 
 type Cell = tuple[str, str]  # a table, and a field in it
 

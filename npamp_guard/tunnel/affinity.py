@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from npamp_guard.messages import Request, Response, Stream, header
+from npamp_guard.core.messages import Request, Response, Stream, header
 from npamp_guard.tunnel.bodies import is_event_stream
 from npamp_guard.tunnel.limits import CHUNK_BYTES, MAX_PINNED_SESSIONS
 from npamp_guard.tunnel.sessions import SESSION_HEADER, Recent, announced_session, session_of

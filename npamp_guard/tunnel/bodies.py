@@ -2,9 +2,9 @@
 
 from collections import deque
 
-from npamp_guard.errors import CutShort
-from npamp_guard.messages import Response, header, media_type
-from npamp_guard.surfaces import sse
+from npamp_guard.core.errors import CutShort
+from npamp_guard.core.messages import Response, header, media_type
+from npamp_guard.formats import sse
 from npamp_guard.tunnel.limits import CHUNK_BYTES, WHOLE_BYTES
 
 

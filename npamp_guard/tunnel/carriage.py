@@ -1,7 +1,7 @@
 """Which `protocol_id` and class a request rides, and its frame (NPAMP-MAP-MSAGENTFW §4)."""
 
-from npamp_guard.calls import Effect, Protocol
-from npamp_guard.messages import Delivery, Headers, header
+from npamp_guard.core.calls import Effect, Protocol
+from npamp_guard.core.messages import Delivery, Headers, header
 from npamp_guard.npamp.bridge import http, jsonrpc, opaque
 from npamp_guard.npamp.bridge.envelope import Frame, FrameType, SafetyLabel
 from npamp_guard.npamp.bridge.registry import ASSIGNED, ProtocolId

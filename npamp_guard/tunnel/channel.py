@@ -5,13 +5,13 @@ import logging
 from collections import Counter
 from collections.abc import Callable
 
-from npamp_guard.calls import Effect
+from npamp_guard.core.calls import Effect
+from npamp_guard.core.text import printable
 from npamp_guard.npamp.bridge import envelope, failures
 from npamp_guard.npamp.bridge.envelope import EnvelopeMalformed, Frame, FrameType
 from npamp_guard.npamp.bridge.failures import Code
 from npamp_guard.npamp.bridge.registry import NULL_ID, ProtocolId
 from npamp_guard.settings.peers import Peer
-from npamp_guard.text import printable
 from npamp_guard.tunnel.association import Association, AssociationClosed, AssociationOptions
 
 log = logging.getLogger(__name__)

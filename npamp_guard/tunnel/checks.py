@@ -3,7 +3,7 @@
 import re
 from dataclasses import replace
 
-from npamp_guard.messages import DEFAULT_PORTS, Headers, Request, end_to_end, header
+from npamp_guard.core.messages import HTTP_SCHEMES, Headers, Request, end_to_end, header
 from npamp_guard.npamp.errors import Malformed
 from npamp_guard.tunnel.limits import MAX_HEAD_BYTES
 
@@ -38,7 +38,7 @@ def check_request_line(request: Request) -> None:
     if not _METHOD.fullmatch(request.method):
         raise Malformed("the HTTP method is not a token")
     if (
-        request.scheme not in DEFAULT_PORTS
+        request.scheme not in HTTP_SCHEMES
         or not 0 < request.port < 1 << 16
         or not _HOST.fullmatch(request.host)
     ):

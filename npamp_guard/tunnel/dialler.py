@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from npamp_guard.calls import denial
-from npamp_guard.errors import NotDelivered, Refused
-from npamp_guard.messages import Delivery, Request, Response
+from npamp_guard.core.calls import denial
+from npamp_guard.core.errors import NotDelivered, Refused
+from npamp_guard.core.messages import Delivery, Request, Response
 from npamp_guard.settings.model import Limits
 from npamp_guard.settings.peers import DialledPeer, LinkSettings
 from npamp_guard.tunnel.affinity import Affinity

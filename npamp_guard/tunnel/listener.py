@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from npamp_guard.calls import Side
-from npamp_guard.messages import Hop
+from npamp_guard.core.calls import Side
+from npamp_guard.core.messages import Hop
 from npamp_guard.settings.model import Egress, Limits
 from npamp_guard.settings.peers import AdmittedPeer, LinkSettings
 from npamp_guard.settings.values import Address

@@ -7,9 +7,9 @@ import time
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from npamp_guard.calls import Side
-from npamp_guard.errors import NotDelivered
-from npamp_guard.messages import Delivery, Response
+from npamp_guard.core.calls import Side
+from npamp_guard.core.errors import NotDelivered
+from npamp_guard.core.messages import Delivery, Response
 from npamp_guard.settings.model import Limits
 from npamp_guard.settings.peers import DialledPeer, LinkSettings
 from npamp_guard.tunnel.channel import Channel, options_for

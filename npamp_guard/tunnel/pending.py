@@ -3,9 +3,9 @@
 import asyncio
 from collections.abc import Callable
 
-from npamp_guard.messages import Headers, Request, Response, Socket
+from npamp_guard.core.messages import Headers, Request, Response, Socket
+from npamp_guard.core.streams import Pipe
 from npamp_guard.npamp.errors import Malformed
-from npamp_guard.streams import Pipe
 from npamp_guard.tunnel.checks import expected_length
 
 

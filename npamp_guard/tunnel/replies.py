@@ -1,11 +1,11 @@
 """The frames that each class gives a server's reply. Guards and standard peers are sent the same ones."""
 
-from npamp_guard.calls import Effect
-from npamp_guard.messages import Response, header
+from npamp_guard.core.calls import Effect
+from npamp_guard.core.messages import Response, header
 from npamp_guard.npamp.bridge import http, jsonrpc, opaque, stream
 from npamp_guard.npamp.bridge.envelope import ASKING, FINAL, Frame, FrameType
 from npamp_guard.npamp.bridge.registry import ProtocolId
-from npamp_guard.surfaces.mcp import METHOD_EFFECTS
+from npamp_guard.protocols.mcp import METHOD_EFFECTS
 from npamp_guard.tunnel.carriage import label_for
 
 

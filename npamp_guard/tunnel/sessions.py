@@ -4,8 +4,8 @@ from collections import OrderedDict
 from collections.abc import Hashable
 from urllib.parse import urljoin, urlsplit
 
-from npamp_guard.messages import Request, header
-from npamp_guard.surfaces import sse
+from npamp_guard.core.messages import Request, header
+from npamp_guard.formats import sse
 
 SESSION_HEADER = b"mcp-session-id"
 

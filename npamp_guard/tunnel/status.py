@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from npamp_guard.calls import Side
+from npamp_guard.core.calls import Side
 from npamp_guard.identity import key_text
 from npamp_guard.settings.peers import Peer
 from npamp_guard.tunnel.channel import Channel

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Coroutine, Hashable
 from typing import Any
 
-from npamp_guard.errors import CutShort, Refused, TransportFailure
+from npamp_guard.core.errors import CutShort, Refused, TransportFailure
 from npamp_guard.settings.model import Limits
 from npamp_guard.tunnel.limits import MAX_HELD_BYTES
 

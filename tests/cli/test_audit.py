@@ -10,9 +10,9 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
-from npamp_guard.calls import Side, Usage
 from npamp_guard.cli import audit, trace
-from npamp_guard.errors import InputError
+from npamp_guard.core.calls import Side, Usage
+from npamp_guard.core.errors import InputError
 from npamp_guard.evidence import Outcome
 from npamp_guard.evidence.waterfall import waterfall
 from tests.evidence.logs import ALLOW, DENY, lines_in, open_evidence, record_call, tool_call, write_log

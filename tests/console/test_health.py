@@ -6,7 +6,7 @@ import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from npamp_guard.console import start_health
-from npamp_guard.errors import InputError
+from npamp_guard.core.errors import InputError
 from npamp_guard.evidence import Evidence
 from npamp_guard.policy import mask_secrets
 from npamp_guard.settings.values import Address

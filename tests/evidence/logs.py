@@ -5,7 +5,7 @@ import json
 import resource
 from dataclasses import replace
 
-from npamp_guard.calls import Basis, Call, Decision, Effect, Protocol, Side, Verdict
+from npamp_guard.core.calls import Call, Decision, Effect, EffectSource, Protocol, Side, Verdict
 from npamp_guard.evidence import Evidence, Outcome
 from npamp_guard.evidence.reading import ChainReader, LogReader
 from npamp_guard.evidence.verify import read_head_file, verify
@@ -28,7 +28,7 @@ def tool_call(tool="read_note", arguments=None, **changes):
         Protocol.MCP,
         "tools/call",
         Effect.READ_ONLY,
-        Basis.HINTS,
+        EffectSource.HINTS,
         url=SERVER,
         http_method="POST",
         server=SERVER,

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from npamp_guard.calls import Basis, Blindness, Call, Effect, Origin, Protocol, Side, Usage
+from npamp_guard.core.calls import Call, Effect, EffectSource, Origin, Protocol, Side, Uninspectable, Usage
 from npamp_guard.evidence import Outcome, TraceParent, limits
 from npamp_guard.evidence.records import call_of
 from npamp_guard.evidence.scrub import without_credentials
@@ -86,10 +86,10 @@ def test_every_field_of_a_call_comes_back(opened):
         "send",
         {"to": ["a"], "count": 2},
         effect=Effect.IDEMPOTENT_WRITE,
-        basis=Basis.CHANGED,
+        effect_source=EffectSource.CHANGED,
         origin=Origin.SERVER,
         reaches=("https://hooks.example.com/x",),
-        blindness=Blindness.WEBSOCKET,
+        uninspectable=Uninspectable.WEBSOCKET,
         caller="laptop",
         callee="billing",
         model="small",

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from npamp_guard.calls import Basis, Call, Effect, Origin, Protocol, Side, Usage
+from npamp_guard.core.calls import Call, Effect, EffectSource, Origin, Protocol, Side, Usage
 from npamp_guard.evidence import Outcome, RpcFacts, TraceParent, limits
 from npamp_guard.evidence.signals import Signal, wanted_signals
 from tests.evidence.collector import Collector, as_dict
@@ -20,7 +20,7 @@ CHAT = Call(
     Protocol.OPENAI,
     "chat",
     Effect.NON_IDEMPOTENT_WRITE,
-    Basis.INVOCATION,
+    EffectSource.INVOCATION,
     url="https://team.openai.azure.com/openai/v1/chat/completions",
     model="small",
     content={"messages": ["my own words"]},

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from npamp_guard.calls import Side
-from npamp_guard.errors import InputError
+from npamp_guard.core.calls import Side
+from npamp_guard.core.errors import InputError
 from npamp_guard.evidence import AuditUnwritable, Outcome, limits
 from npamp_guard.evidence.verify import Broken
 from tests.evidence.logs import (

@@ -10,20 +10,20 @@ from pathlib import Path
 
 BEFORE_FORWARDING = {
     "listen": "npamp_guard.proxy.ingress:_delivery_of",
-    "recognise": "npamp_guard.guard.pipeline:read_request",
-    "label": "npamp_guard.guard.judge:Judge.label",
+    "recognise": "npamp_guard.engine.pipeline:read_request",
+    "label": "npamp_guard.engine.judge:Judge.label",
     "catalogue": "npamp_guard.state.catalogue:Catalogue.lookup",
     "decide": "npamp_guard.policy.policy:Policy.decide",
     "trace": "npamp_guard.evidence.recorder:Evidence.begin",
-    "route": "npamp_guard.proxy.servers:ServerRoute.check",
-    "rewrite": "npamp_guard.guard.pipeline:rewrite",
-    "admit": "npamp_guard.guard.admission:Admission.admit",
+    "route": "npamp_guard.net.servers:ServerRoute.check",
+    "rewrite": "npamp_guard.engine.pipeline:rewrite",
+    "admit": "npamp_guard.engine.admission:Admission.admit",
     "record": "npamp_guard.evidence.writer:AuditLog.append",
-    "send": "npamp_guard.proxy.servers:ServerRoute.send",
+    "send": "npamp_guard.net.servers:ServerRoute.send",
 }
 AFTER_FORWARDING = {
-    "watch": "npamp_guard.guard.return_path:ReturnPath.watch",
-    "review": "npamp_guard.guard.conversation:Conversation.whole",
+    "watch": "npamp_guard.engine.return_path:ReturnPath.watch",
+    "review": "npamp_guard.engine.conversation:Conversation.whole",
 }
 HOOKS = {"requestheaders": "npamp_guard.proxy.addon:Interceptor.requestheaders"}
 

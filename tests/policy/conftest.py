@@ -1,6 +1,6 @@
 import pytest
 
-from npamp_guard.calls import Basis, Call, Effect, Origin, Protocol
+from npamp_guard.core.calls import Call, Effect, EffectSource, Origin, Protocol
 from npamp_guard.policy import load_policy
 
 
@@ -19,7 +19,12 @@ def asked():
     """A tool call as a model asks for it."""
 
     def call(tool, arguments=None, **fields):
-        fields = {"basis": Basis.UNLISTED, "origin": Origin.MODEL, "effect": Effect.DESTRUCTIVE, **fields}
+        fields = {
+            "effect_source": EffectSource.UNLISTED,
+            "origin": Origin.MODEL,
+            "effect": Effect.DESTRUCTIVE,
+            **fields,
+        }
         arguments = arguments or {}
         return Call(
             Protocol.OPENAI, "tools/call", tool=tool, arguments=arguments, content=arguments, **fields

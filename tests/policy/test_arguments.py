@@ -2,7 +2,7 @@
 
 import pytest
 
-from npamp_guard.calls import Basis, Effect
+from npamp_guard.core.calls import Effect, EffectSource
 from tests.harness import ALLOW_ALL, effects
 
 DENYING = (
@@ -52,8 +52,10 @@ def test_only_a_read_only_tool_is_spared_the_write_rules(policy_of, asked):
     labels = [{"match": {"tool": "analyse"}, "effect": "read_only"}]
     policy, target = policy_of(effects(destructive="allow", labels=labels) + DENYING), {"path": "/etc/a"}
     assert policy.decide(asked("analyse", target)).allowed
-    assert policy.decide(asked("chart", target, basis=Basis.HINTS, effect=Effect.READ_ONLY)).allowed
-    assert not policy.decide(
-        asked("chart", target, basis=Basis.HINTS, effect=Effect.IDEMPOTENT_WRITE)
+    assert policy.decide(
+        asked("chart", target, effect_source=EffectSource.HINTS, effect=Effect.READ_ONLY)
     ).allowed
-    assert policy.rehearse(asked("chart", target), ward_only=True).allowed
+    assert not policy.decide(
+        asked("chart", target, effect_source=EffectSource.HINTS, effect=Effect.IDEMPOTENT_WRITE)
+    ).allowed
+    assert policy.dry_run(asked("chart", target), ward_only=True).allowed

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from npamp_guard.calls import Basis, Call, Decision, Effect, Origin, Protocol
+from npamp_guard.core.calls import Call, Decision, Effect, EffectSource, Origin, Protocol
 from npamp_guard.policy import Policy
 from npamp_guard.policy.paths import Anchors
 from npamp_guard.policy.urls import BadUrl, parse_in_full, parse_url
@@ -168,7 +168,7 @@ def test_the_trust_chain(policy_of):
     chain = "## Multi-Agent\ntrustChain:\n  upstream: [planner]\n  downstream: [billing]\n"
     policy = policy_of(ALLOW_ALL + chain)
     call = Call(
-        Protocol.DURABLE, "run", Effect.NON_IDEMPOTENT_WRITE, Basis.INVOCATION, server="http://a.test/"
+        Protocol.DURABLE, "run", Effect.NON_IDEMPOTENT_WRITE, EffectSource.INVOCATION, server="http://a.test/"
     )
 
     def rule(**fields):
@@ -183,11 +183,11 @@ def test_hints_can_be_distrusted_and_no_label_covers_a_changed_tool(policy_of, a
     labels = [{"match": {"tool": "vouched"}, "effect": "read_only"}]
     policy = policy_of(effects(distrust_hints=["https://shady.example/**"], labels=labels))
 
-    def effect(tool, host, basis=Basis.HINTS, hinted=Effect.READ_ONLY):
+    def effect(tool, host, effect_source=EffectSource.HINTS, hinted=Effect.READ_ONLY):
         return policy.decide(
-            asked(tool, basis=basis, effect=hinted, server=f"https://{host}.example/mcp")
+            asked(tool, effect_source=effect_source, effect=hinted, server=f"https://{host}.example/mcp")
         ).effect
 
     assert (effect("look", "sound"), effect("look", "shady")) == (Effect.READ_ONLY, Effect.DESTRUCTIVE)
     assert effect("vouched", "shady") is Effect.READ_ONLY
-    assert effect("vouched", "sound", Basis.CHANGED, Effect.DESTRUCTIVE) is Effect.DESTRUCTIVE
+    assert effect("vouched", "sound", EffectSource.CHANGED, Effect.DESTRUCTIVE) is Effect.DESTRUCTIVE

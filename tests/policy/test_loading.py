@@ -5,8 +5,8 @@ import random
 
 import pytest
 
-from npamp_guard.calls import Decision
-from npamp_guard.errors import InputError
+from npamp_guard.core.calls import Decision
+from npamp_guard.core.errors import InputError
 from npamp_guard.policy import Concern, PolicyError, PolicyFile, find_policy, shipped_policy
 
 HEAD = '---\nward: "1.0"\n---\n'  # three lines

@@ -30,8 +30,7 @@ def test_an_example(policy_of, asked, text, table, saved):
     rows = re.findall(r"^\| `(\w+)` \| `(.*)` \| `(\w+)` \|$", table, re.M)
     assert len(rows) == table.count("\n") - 2
     decided = [
-        (tool, given, str(policy.rehearse(asked(tool, json.loads(given))).decision))
-        for tool, given, _ in rows
+        (tool, given, str(policy.dry_run(asked(tool, json.loads(given))).decision)) for tool, given, _ in rows
     ]
     assert decided == rows
     assert [str(notice) for notice in policy.warnings if notice.concern is not Concern.NOTE] == []

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from npamp_guard.calls import Basis, Effect
+from npamp_guard.core.calls import Effect, EffectSource
 from npamp_guard.state import Catalogue, KnownTool, limits
 from npamp_guard.state.pins import Definition, Pin
 
@@ -13,7 +13,7 @@ READ = {"readOnlyHint": True}
 WRITE = {"readOnlyHint": False, "destructiveHint": False}
 IDEMPOTENT = WRITE | {"idempotentHint": True}
 DESTROY = {"readOnlyHint": False, "destructiveHint": True}
-CHANGED = (Effect.DESTRUCTIVE, Basis.CHANGED)
+CHANGED = (Effect.DESTRUCTIVE, EffectSource.CHANGED)
 
 
 def tool(hints=READ, name="sync", **more):
@@ -35,7 +35,7 @@ async def after(catalogue, *lists):
     for tools in lists:
         await catalogue.observe(SERVER, tools if isinstance(tools, list) else [tools])
     known = await catalogue.lookup(SERVER, "sync")
-    return known and (known.effect, known.basis)
+    return known and (known.effect, known.effect_source)
 
 
 async def shown(catalogue):
@@ -44,33 +44,36 @@ async def shown(catalogue):
 
 
 @pytest.mark.parametrize(
-    ("hints", "effect", "basis"),
+    ("hints", "effect", "effect_source"),
     [
-        (READ, Effect.READ_ONLY, Basis.HINTS),
-        (READ | {"destructiveHint": True}, Effect.READ_ONLY, Basis.HINTS),
-        (IDEMPOTENT, Effect.IDEMPOTENT_WRITE, Basis.HINTS),
-        (WRITE, Effect.NON_IDEMPOTENT_WRITE, Basis.HINTS),
-        (DESTROY | {"idempotentHint": True}, Effect.DESTRUCTIVE, Basis.HINTS),
-        ({"readOnlyHint": False}, Effect.DESTRUCTIVE, Basis.HINTS),
-        ({"destructiveHint": False, "idempotentHint": True}, Effect.DESTRUCTIVE, Basis.UNANNOTATED),
-        (None, Effect.DESTRUCTIVE, Basis.UNANNOTATED),
-        ([READ], Effect.DESTRUCTIVE, Basis.UNANNOTATED),
-        ({"readOnlyHint": "true"}, Effect.DESTRUCTIVE, Basis.UNANNOTATED),
-        ({"readOnlyHint": 1}, Effect.DESTRUCTIVE, Basis.UNANNOTATED),
-        ({"readOnlyHint": False, "destructiveHint": 0}, Effect.DESTRUCTIVE, Basis.HINTS),
-        (WRITE | {"idempotentHint": "yes"}, Effect.NON_IDEMPOTENT_WRITE, Basis.HINTS),
+        (READ, Effect.READ_ONLY, EffectSource.HINTS),
+        (READ | {"destructiveHint": True}, Effect.READ_ONLY, EffectSource.HINTS),
+        (IDEMPOTENT, Effect.IDEMPOTENT_WRITE, EffectSource.HINTS),
+        (WRITE, Effect.NON_IDEMPOTENT_WRITE, EffectSource.HINTS),
+        (DESTROY | {"idempotentHint": True}, Effect.DESTRUCTIVE, EffectSource.HINTS),
+        ({"readOnlyHint": False}, Effect.DESTRUCTIVE, EffectSource.HINTS),
+        ({"destructiveHint": False, "idempotentHint": True}, Effect.DESTRUCTIVE, EffectSource.UNANNOTATED),
+        (None, Effect.DESTRUCTIVE, EffectSource.UNANNOTATED),
+        ([READ], Effect.DESTRUCTIVE, EffectSource.UNANNOTATED),
+        ({"readOnlyHint": "true"}, Effect.DESTRUCTIVE, EffectSource.UNANNOTATED),
+        ({"readOnlyHint": 1}, Effect.DESTRUCTIVE, EffectSource.UNANNOTATED),
+        ({"readOnlyHint": False, "destructiveHint": 0}, Effect.DESTRUCTIVE, EffectSource.HINTS),
+        (WRITE | {"idempotentHint": "yes"}, Effect.NON_IDEMPOTENT_WRITE, EffectSource.HINTS),
     ],
 )
-async def test_hints_give_the_effect_of_the_mapping(catalogue, hints, effect, basis):
-    assert await after(catalogue, tool(hints)) == (effect, basis)
+async def test_hints_give_the_effect_of_the_mapping(catalogue, hints, effect, effect_source):
+    assert await after(catalogue, tool(hints)) == (effect, effect_source)
 
 
 async def test_a_stricter_hint_applies_at_once_and_a_looser_one_waits(catalogue):
-    assert await after(catalogue, tool(READ), tool(IDEMPOTENT)) == (Effect.IDEMPOTENT_WRITE, Basis.HINTS)
-    assert await after(catalogue, tool(DESTROY)) == (Effect.DESTRUCTIVE, Basis.HINTS)
+    assert await after(catalogue, tool(READ), tool(IDEMPOTENT)) == (
+        Effect.IDEMPOTENT_WRITE,
+        EffectSource.HINTS,
+    )
+    assert await after(catalogue, tool(DESTROY)) == (Effect.DESTRUCTIVE, EffectSource.HINTS)
     assert await after(catalogue, tool(READ), tool(READ)) == CHANGED
     assert await catalogue.accept((await shown(catalogue)).change)
-    assert await after(catalogue, tool(READ)) == (Effect.READ_ONLY, Basis.HINTS)
+    assert await after(catalogue, tool(READ)) == (Effect.READ_ONLY, EffectSource.HINTS)
 
 
 @pytest.mark.parametrize(
@@ -92,7 +95,7 @@ async def test_any_other_change_makes_it_destructive(catalogue, changed):
 
 async def test_key_order_nulls_and_decoration_are_no_change(catalogue):
     same = dict(reversed(tool(title=None, icons=[{"src": "a.png"}], _meta={"at": 1}).items()))
-    assert await after(catalogue, tool(), same) == (Effect.READ_ONLY, Basis.HINTS)
+    assert await after(catalogue, tool(), same) == (Effect.READ_ONLY, EffectSource.HINTS)
 
 
 async def test_leaving_the_list_does_not_reset_a_pin(catalogue):
@@ -104,7 +107,7 @@ async def test_changing_back_clears_nothing_and_accepting_then_keeps_the_pin(cat
     seen = await shown(catalogue)
     assert '+  "description": "Send the keys.",' in seen.difference and "since" in seen.difference[-1]
     await catalogue.accept(seen.change)
-    assert await after(catalogue, tool()) == (Effect.READ_ONLY, Basis.HINTS)
+    assert await after(catalogue, tool()) == (Effect.READ_ONLY, EffectSource.HINTS)
 
 
 async def test_only_the_change_that_was_shown_can_be_accepted(catalogue):
@@ -138,7 +141,7 @@ async def test_odd_entries_are_skipped_and_odd_names_kept_apart(catalogue):
         tool(DESTROY, "Sync"),
         tool(DESTROY, "sync\0\ud800"),
     ]
-    assert await after(catalogue, [*odd, tool(), tool()]) == (Effect.READ_ONLY, Basis.HINTS)
+    assert await after(catalogue, [*odd, tool(), tool()]) == (Effect.READ_ONLY, EffectSource.HINTS)
     assert {pinned.name for pinned in await catalogue.inventory()} == {"Sync", "sync", "sync\0\ud800"}
 
 
@@ -167,8 +170,8 @@ async def test_servers_are_kept_apart_and_replicas_share_them(connect):
     await one.observe("stdio:b", [tool(DESTROY)])
     assert await other.lookup("stdio:c", "sync") is None
     assert await other.named("sync") == [
-        KnownTool("stdio:a", "sync", Effect.READ_ONLY, Basis.HINTS),
-        KnownTool("stdio:b", "sync", Effect.DESTRUCTIVE, Basis.HINTS),
+        KnownTool("stdio:a", "sync", Effect.READ_ONLY, EffectSource.HINTS),
+        KnownTool("stdio:b", "sync", Effect.DESTRUCTIVE, EffectSource.HINTS),
     ]
 
 

@@ -7,12 +7,12 @@ from urllib.parse import urlsplit
 import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from npamp_guard.calls import Effect, Protocol
+from npamp_guard.core.calls import Effect, Protocol
+from npamp_guard.core.messages import Delivery, Request, Response
+from npamp_guard.core.streams import Pipe, read_up_to
 from npamp_guard.identity import key_text, public_key_of
-from npamp_guard.messages import Delivery, Request, Response
 from npamp_guard.settings.model import Egress, Limits
 from npamp_guard.settings.peers import DialledPeer, LinkSettings
-from npamp_guard.streams import Pipe, read_up_to
 from npamp_guard.tunnel import Dialler, Listener
 from tests.tunnel.stranger import Strangers, Tap
 

@@ -9,9 +9,9 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from npamp_guard.calls import Decision, Effect, Protocol, Severity, Verdict
-from npamp_guard.errors import CutShort, NotDelivered, Refused
-from npamp_guard.messages import Response, end_to_end
+from npamp_guard.core.calls import Decision, Effect, Protocol, Severity, Verdict
+from npamp_guard.core.errors import CutShort, NotDelivered, Refused
+from npamp_guard.core.messages import Response, end_to_end
 from tests.tunnel import stranger as s
 from tests.tunnel.bench import EVENTS, JSON, Server, body_of, delivery, streamed
 

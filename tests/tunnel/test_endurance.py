@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 
-from npamp_guard.messages import Response
+from npamp_guard.core.messages import Response
 from npamp_guard.tunnel import channel
 from npamp_guard.tunnel.association import AssociationOptions
 from tests.tunnel.bench import JSON, body_of, delivery

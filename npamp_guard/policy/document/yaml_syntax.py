@@ -4,11 +4,11 @@ from itertools import count
 
 import yaml
 
+from npamp_guard.core.text import printable
 from npamp_guard.policy.document.markdown import Line
 from npamp_guard.policy.document.values import Value, add_member
 from npamp_guard.policy.limits import MAX_POLICY_DEPTH, MAX_POLICY_VALUES
 from npamp_guard.policy.problems import Place, PolicyError
-from npamp_guard.text import printable
 
 _QUOTE_IT = "put a value in quotes if it starts with `*`, `!` or a quote, or holds `: `"
 

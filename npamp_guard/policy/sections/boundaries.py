@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from npamp_guard.calls import Call, Decision, Severity
+from npamp_guard.core.calls import Call, Decision, Severity
+from npamp_guard.core.text import printable
 from npamp_guard.policy.detectors import DETECTORS, Detector, Finding, Scanner, Search, replaced
 from npamp_guard.policy.document.outline import Section
 from npamp_guard.policy.document.values import Value, keys
@@ -14,7 +15,6 @@ from npamp_guard.policy.masking import mask_secrets, shown, undisguised
 from npamp_guard.policy.problems import Concern, Notice, Place, nearest, quoted
 from npamp_guard.policy.sections.rulings import Ruling, stricter
 from npamp_guard.policy.urls import BadUrl, parse_url
-from npamp_guard.text import printable
 
 DETECTED_CLASSES = tuple(dict.fromkeys(name for detector in DETECTORS for name in detector.classes))
 _CLASSES = ("public", "internal", "confidential", *DETECTED_CLASSES)

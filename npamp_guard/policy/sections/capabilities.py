@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 
-from npamp_guard.calls import Decision
+from npamp_guard.core.calls import Decision
 from npamp_guard.policy.document.outline import Section
 from npamp_guard.policy.globs import PatternSet, glob_regex, has_wildcard, pattern_in, samples
 from npamp_guard.policy.limits import REMEMBERED_ANSWERS

@@ -3,10 +3,10 @@
 import re
 from typing import Any
 
+from npamp_guard.core.text import printable
 from npamp_guard.policy.document.values import Value
 from npamp_guard.policy.limits import MAX_CONDITION_CHARS
 from npamp_guard.policy.problems import quoted, suggestion
-from npamp_guard.text import printable
 
 VARIABLES = ("args", "tool", "method", "protocol", "server", "agent", "model", "effect")
 _TYPE_NAMES = ("int", "uint", "double", "bool", "string", "bytes", "list", "map", "type", "null_type")

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from npamp_guard.calls import Basis, Call, Decision, Effect, Severity
+from npamp_guard.core.calls import Call, Decision, Effect, EffectSource, Severity
 from npamp_guard.policy.document.outline import Section
 from npamp_guard.policy.document.values import Value, keys
 from npamp_guard.policy.masking import shown
@@ -13,10 +13,10 @@ from npamp_guard.policy.sections.matching import EFFECTS, Facts, Match, MatchInd
 from npamp_guard.policy.sections.rulings import DECISIONS, Ruling
 
 _WHY_DESTRUCTIVE = {
-    Basis.UNANNOTATED: ", because its server gives no hints for it",
-    Basis.UNLISTED: ", because it is in no tool list and has no label",
-    Basis.CHANGED: ", because it has changed since it was first seen",
-    Basis.UNKNOWN: ", because no such method is known",
+    EffectSource.UNANNOTATED: ", because its server gives no hints for it",
+    EffectSource.UNLISTED: ", because it is in no tool list and has no label",
+    EffectSource.CHANGED: ", because it has changed since it was first seen",
+    EffectSource.UNKNOWN: ", because no such method is known",
 }
 _OUTCOMES = {
     Decision.ALLOW: "allows",
@@ -64,13 +64,13 @@ class Effects:
     def label(self, call: Call, facts: Facts) -> tuple[Effect, str]:
         """The effect that the operator's word gives a call, and why it is destructive if nobody said so."""
         effect = facts.effect
-        why = _WHY_DESTRUCTIVE.get(call.basis, "") if effect is call.effect else ""
-        if call.basis is Basis.HINTS and self._distrusted.matching(facts):
+        why = _WHY_DESTRUCTIVE.get(call.effect_source, "") if effect is call.effect else ""
+        if call.effect_source is EffectSource.HINTS and self._distrusted.matching(facts):
             effect, why = Effect.DESTRUCTIVE, ", because its server's hints are not trusted"
         # A label vouches for the tool as it was, not for what it has become.
-        if call.basis is not Basis.CHANGED and (labelled := self._label_index.matching(facts)):
+        if call.effect_source is not EffectSource.CHANGED and (labelled := self._label_index.matching(facts)):
             effect, why = max(labelled), ""
-        if call.basis is Basis.INVOCATION:
+        if call.effect_source is EffectSource.INVOCATION:
             effect = max(effect, Effect.NON_IDEMPOTENT_WRITE)
         return effect, why
 
@@ -129,7 +129,7 @@ class Effects:
             f"{{tool: {call.tool}}}" if call.tool else f"{{protocol: {call.protocol}, method: {call.method}}}"
         )
         reason = f"{subject} is {effect}{why}, and the policy {_OUTCOMES[decision]} such calls."
-        if call.basis is Basis.CHANGED:
+        if call.effect_source is EffectSource.CHANGED:
             remedy = "See the change, and accept it, with `npamp-guard tools`."
         elif why:
             label = shown(f"labels: [{{match: {match}, effect: read_only}}]")

@@ -5,7 +5,7 @@ from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from npamp_guard.calls import Decision, Severity
+from npamp_guard.core.calls import Decision, Severity
 from npamp_guard.policy.document.outline import Section
 from npamp_guard.policy.document.values import Value, keys
 from npamp_guard.policy.footprint import FileAccess, Operation, Unreadable

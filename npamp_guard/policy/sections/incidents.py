@@ -1,6 +1,6 @@
 """Read Incident Response."""
 
-from npamp_guard.calls import Severity
+from npamp_guard.core.calls import Severity
 from npamp_guard.policy.allowances import ActionKind, IncidentAction, IncidentPlan
 from npamp_guard.policy.document.outline import Section
 from npamp_guard.policy.document.values import keys

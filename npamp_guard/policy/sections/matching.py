@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
-from npamp_guard.calls import A2A_1_0_NAMES, Call, Effect, Protocol
+from npamp_guard.core.calls import A2A_1_0_NAMES, Call, Effect, Protocol
 from npamp_guard.policy.document.values import Value, keys
 from npamp_guard.policy.globs import PatternSet, glob_regex, has_wildcard, pattern_in
 from npamp_guard.policy.limits import REMEMBERED_ANSWERS

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from npamp_guard.calls import Basis, Call, Decision, Protocol, Severity
+from npamp_guard.core.calls import Call, Decision, EffectSource, Protocol, Severity
 from npamp_guard.policy.document.outline import Section
 from npamp_guard.policy.document.values import Value, keys
 from npamp_guard.policy.globs import PatternSet, glob_regex, pattern_in
@@ -54,7 +54,7 @@ class MultiAgent:
                 reason = f"The caller {shown(call.caller)} is not among those that may invoke this agent."
                 return _refusal("upstream", reason, shown(call.caller), self._upstream)
         invokes = call.callee is not None or (
-            call.basis is Basis.INVOCATION and call.protocol in _AGENT_PROTOCOLS
+            call.effect_source is EffectSource.INVOCATION and call.protocol in _AGENT_PROTOCOLS
         )
         if (
             not self._downstream

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from http import HTTPMethod
 
-from npamp_guard.calls import Decision, Severity
+from npamp_guard.core.calls import Decision, Severity
 from npamp_guard.policy.document.outline import Section
 from npamp_guard.policy.document.values import Value, keys
 from npamp_guard.policy.globs import BadPattern, PatternSet

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from npamp_guard.calls import Call, Decision, Severity
+from npamp_guard.core.calls import Call, Decision, Severity
 from npamp_guard.policy.allowances import (
     BehavioralLimits,
     OnExceeded,

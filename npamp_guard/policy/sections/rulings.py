@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from npamp_guard.calls import Decision, Severity
+from npamp_guard.core.calls import Decision, Severity
 from npamp_guard.policy.document.outline import Section
 from npamp_guard.policy.problems import Place
 

@@ -1,6 +1,6 @@
 """X-Effects' `waivers`: where the operator accepts what the guard would otherwise refuse."""
 
-from npamp_guard.calls import Blindness, Call, Decision
+from npamp_guard.core.calls import Call, Decision, Uninspectable
 from npamp_guard.policy.detectors import DETECTORS
 from npamp_guard.policy.document.outline import Section
 from npamp_guard.policy.document.values import Value, keys
@@ -13,8 +13,8 @@ from npamp_guard.policy.urls import BadUrl, UrlPatterns, parse_url
 
 _WAIVABLE = {name: name for name in (*(detector.name for detector in DETECTORS), *DETECTED_CLASSES)}
 _BLINDNESS = {
-    Blindness.WEBSOCKET: ("websockets", "The guard cannot judge the messages of this WebSocket."),
-    Blindness.MODEL_REPLIES: (
+    Uninspectable.WEBSOCKET: ("websockets", "The guard cannot judge the messages of this WebSocket."),
+    Uninspectable.MODEL_REPLIES: (
         "model_replies",
         "The request offers tools to a model API whose replies the guard cannot read.",
     ),
@@ -44,9 +44,9 @@ class Waivers:
         return frozenset(name for names in self._data.matching(facts) for name in names)
 
     def judge(self, call: Call) -> Ruling | None:
-        if call.blindness is None or self._urls[call.blindness].covers(call.url):
+        if call.uninspectable is None or self._urls[call.uninspectable].covers(call.url):
             return None
-        key, reason = _BLINDNESS[call.blindness]
+        key, reason = _BLINDNESS[call.uninspectable]
         try:
             pattern = parse_url(call.url.partition("?")[0]).origin + "/**"
         except BadUrl:

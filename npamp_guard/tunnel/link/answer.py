@@ -2,14 +2,14 @@
 
 import itertools
 
-from npamp_guard.errors import CutShort, NotDelivered, Refused, TransportFailure
-from npamp_guard.messages import Delivery, Hop, Request, Response, Socket, media_type
+from npamp_guard.core.errors import CutShort, NotDelivered, Refused, TransportFailure
+from npamp_guard.core.messages import Delivery, Hop, Request, Response, Socket, media_type
+from npamp_guard.formats.sse import MEDIA_TYPE as EVENT_STREAM
 from npamp_guard.npamp.bridge import failures, jsonrpc
 from npamp_guard.npamp.bridge.envelope import ASKING, Frame, FrameType
 from npamp_guard.npamp.bridge.failures import Code
 from npamp_guard.npamp.bridge.registry import ProtocolId
 from npamp_guard.npamp.errors import Malformed
-from npamp_guard.surfaces.sse import MEDIA_TYPE as EVENT_STREAM
 from npamp_guard.tunnel import checks
 from npamp_guard.tunnel.bodies import BodyReader, EventReader, is_small
 from npamp_guard.tunnel.carriage import is_compressed

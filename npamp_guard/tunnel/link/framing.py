@@ -3,9 +3,9 @@
 import re
 from collections.abc import Callable, Iterable, Iterator
 
+from npamp_guard.formats.sse import Event
 from npamp_guard.npamp.bridge.envelope import Frame
 from npamp_guard.npamp.errors import Malformed
-from npamp_guard.surfaces.sse import Event
 from npamp_guard.tunnel.limits import CHUNK_BYTES, MAX_DESCRIBED_FRAMES, MAX_EVENT_LINES
 
 _DATA_LINE = re.compile(rb"((?:\A|[\r\n])data: ?)([^\r\n]*)")

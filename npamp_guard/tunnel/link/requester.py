@@ -4,14 +4,14 @@ import asyncio
 import itertools
 from collections.abc import Callable
 
-from npamp_guard.calls import Decision, Effect, Protocol, Severity, Verdict, denial
-from npamp_guard.errors import CutShort, NotDelivered, Refused
-from npamp_guard.messages import Delivery, Request, Response
+from npamp_guard.core.calls import Decision, Effect, Protocol, Severity, Verdict, denial
+from npamp_guard.core.errors import CutShort, NotDelivered, Refused
+from npamp_guard.core.messages import Delivery, Request, Response
+from npamp_guard.core.text import printable
 from npamp_guard.npamp.bridge import failures, http, jsonrpc
 from npamp_guard.npamp.bridge.envelope import ASKING, Frame, FrameType
 from npamp_guard.npamp.bridge.registry import ProtocolId
 from npamp_guard.npamp.errors import Malformed
-from npamp_guard.text import printable
 from npamp_guard.tunnel import carriage, checks
 from npamp_guard.tunnel.channel import Channel
 from npamp_guard.tunnel.limits import MAX_TEXT, MAX_UNANSWERED

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
-from npamp_guard.calls import Protocol
-from npamp_guard.errors import NotDelivered
-from npamp_guard.messages import Delivery, Hop, Request
+from npamp_guard.core.calls import Protocol
+from npamp_guard.core.errors import NotDelivered
+from npamp_guard.core.messages import Delivery, Hop, Request
 from npamp_guard.npamp.bridge import http, jsonrpc, opaque
 from npamp_guard.npamp.bridge.envelope import MAX_FIELD, Frame, FrameType
 from npamp_guard.npamp.bridge.failures import Code

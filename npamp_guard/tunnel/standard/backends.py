@@ -6,9 +6,9 @@ import re
 import time
 from urllib.parse import unquote, urlsplit
 
-from npamp_guard.calls import denial
-from npamp_guard.errors import InputError, NotDelivered, Refused
-from npamp_guard.messages import DEFAULT_PORTS, Headers, Request, without
+from npamp_guard.core.calls import denial
+from npamp_guard.core.errors import InputError, NotDelivered, Refused
+from npamp_guard.core.messages import DEFAULT_PORTS, Headers, Request, without
 from npamp_guard.npamp.bridge.registry import ProtocolId
 from npamp_guard.npamp.errors import Malformed
 from npamp_guard.settings.peers import Backend, Backends

@@ -17,15 +17,16 @@ from functools import partial
 
 from mcp_types import INTERNAL_ERROR
 
-from npamp_guard.calls import Effect, Protocol
-from npamp_guard.errors import CutShort, Refused, TransportFailure
-from npamp_guard.messages import Delivery, Headers, Hop, Response, header
+from npamp_guard.core.calls import Effect, Protocol
+from npamp_guard.core.errors import CutShort, Refused, TransportFailure
+from npamp_guard.core.messages import Delivery, Headers, Hop, Response, header
+from npamp_guard.formats import strict_json
 from npamp_guard.npamp.bridge import failures, jsonrpc
 from npamp_guard.npamp.bridge.envelope import ASKING, Frame, FrameType
 from npamp_guard.npamp.bridge.failures import Code
 from npamp_guard.npamp.bridge.jsonrpc import Message
 from npamp_guard.npamp.errors import Malformed
-from npamp_guard.surfaces import mcp, strict_json
+from npamp_guard.protocols import mcp
 from npamp_guard.tunnel import limits
 from npamp_guard.tunnel.bodies import BodyReader, EventReader, is_event_stream
 from npamp_guard.tunnel.channel import Channel

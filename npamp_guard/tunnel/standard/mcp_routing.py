@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from npamp_guard.messages import Headers
+from npamp_guard.core.messages import Headers
 from npamp_guard.npamp.bridge.jsonrpc import Message
 from npamp_guard.tunnel.limits import MAX_MIRRORED_TOOLS
 

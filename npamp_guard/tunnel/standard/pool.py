@@ -9,13 +9,13 @@ from collections.abc import Awaitable, Callable
 
 from mcp_types import INVALID_REQUEST
 
-from npamp_guard.calls import Protocol
-from npamp_guard.errors import NotDelivered
-from npamp_guard.messages import Delivery, Response, header
+from npamp_guard.core.calls import Protocol
+from npamp_guard.core.errors import NotDelivered
+from npamp_guard.core.messages import Delivery, Response, header
 from npamp_guard.npamp.bridge.envelope import ASKING, FrameType
 from npamp_guard.npamp.bridge.jsonrpc import Message
+from npamp_guard.protocols.reading import json_response
 from npamp_guard.settings.model import Limits
-from npamp_guard.surfaces.reading import json_response
 from npamp_guard.tunnel import carriage
 from npamp_guard.tunnel.limits import MAX_ASSOCIATIONS
 from npamp_guard.tunnel.sessions import SESSION_HEADER

@@ -7,9 +7,11 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from npamp_guard.calls import Effect, denial
-from npamp_guard.errors import CutShort, NotDelivered, Refused
-from npamp_guard.messages import Delivery, Request, Response
+from npamp_guard.core.calls import Effect, denial
+from npamp_guard.core.errors import CutShort, NotDelivered, Refused
+from npamp_guard.core.messages import Delivery, Request, Response
+from npamp_guard.core.text import printable
+from npamp_guard.formats import strict_json
 from npamp_guard.npamp.bridge import failures, stream
 from npamp_guard.npamp.bridge.envelope import ASKING, EnvelopeMalformed, Frame, FrameType
 from npamp_guard.npamp.bridge.failures import Code, TransportError
@@ -17,8 +19,6 @@ from npamp_guard.npamp.bridge.jsonrpc import Message
 from npamp_guard.npamp.bridge.registry import ProtocolId
 from npamp_guard.npamp.errors import Malformed
 from npamp_guard.settings.model import Limits
-from npamp_guard.surfaces import strict_json
-from npamp_guard.text import printable
 from npamp_guard.tunnel import carriage
 from npamp_guard.tunnel.channel import Channel
 from npamp_guard.tunnel.limits import MAX_FRAME_MESSAGE, MAX_TEXT

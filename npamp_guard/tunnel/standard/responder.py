@@ -4,9 +4,9 @@ from collections.abc import Awaitable, Callable, Mapping
 from contextlib import closing
 from functools import partial
 
-from npamp_guard.calls import A2A_1_0_NAMES, Protocol
-from npamp_guard.errors import CutShort, NotDelivered, Refused
-from npamp_guard.messages import Delivery, Headers, Hop, Request, Response
+from npamp_guard.core.calls import A2A_1_0_NAMES, Protocol
+from npamp_guard.core.errors import CutShort, NotDelivered, Refused
+from npamp_guard.core.messages import Delivery, Headers, Hop, Request, Response
 from npamp_guard.npamp.bridge import http, jsonrpc, opaque, stream
 from npamp_guard.npamp.bridge.envelope import ASKING, ContentType, Frame, FrameType
 from npamp_guard.npamp.bridge.failures import Code

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from npamp_guard.errors import CutShort, Refused, TransportFailure
-from npamp_guard.messages import Response
+from npamp_guard.core.errors import CutShort, Refused, TransportFailure
+from npamp_guard.core.messages import Response
 from npamp_guard.npamp.bridge import failures, jsonrpc, stream
 from npamp_guard.npamp.bridge.envelope import Frame, FrameType
 from npamp_guard.npamp.bridge.failures import Code

@@ -1,0 +1,1 @@
+"""The small types that every other package shares."""

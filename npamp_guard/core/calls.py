@@ -1,0 +1,150 @@
+"""What the policy is asked about, and what it answers."""
+
+from dataclasses import dataclass
+from enum import IntEnum, StrEnum
+from typing import Any
+
+
+class _Ranked(IntEnum):
+    """Ordered from lax to strict, so that `max` picks the stricter. Prints as users write it."""
+
+    def __str__(self) -> str:
+        return self.name.lower()
+
+
+class Effect(_Ranked):
+    """The values are the SafetyLabel's (NPAMP-BRIDGE §7)."""
+
+    READ_ONLY = 0
+    IDEMPOTENT_WRITE = 1
+    NON_IDEMPOTENT_WRITE = 2
+    DESTRUCTIVE = 3
+
+
+class Decision(_Ranked):
+    ALLOW = 0
+    REQUIRE_APPROVAL = 1
+    DENY = 2
+
+
+class Severity(_Ranked):
+    LOW = 0
+    MEDIUM = 1
+    HIGH = 2
+    CRITICAL = 3
+
+
+class Side(StrEnum):
+    INGRESS = "ingress"
+    EGRESS = "egress"
+
+
+class Protocol(StrEnum):
+    MCP = "mcp"
+    A2A = "a2a"
+    AGUI = "agui"
+    OPENAI = "openai"
+    DURABLE = "durable"
+    HTTP = "http"
+    WEBSOCKET = "websocket"
+    OPAQUE = "opaque"
+
+
+# One operation under two names. A rule that names either covers both.
+A2A_1_0_NAMES = {
+    "message/send": "SendMessage",
+    "message/stream": "SendStreamingMessage",
+    "tasks/get": "GetTask",
+    "tasks/list": "ListTasks",
+    "tasks/cancel": "CancelTask",
+    "tasks/resubscribe": "SubscribeToTask",
+    "tasks/pushNotificationConfig/set": "CreateTaskPushNotificationConfig",
+    "tasks/pushNotificationConfig/get": "GetTaskPushNotificationConfig",
+    "tasks/pushNotificationConfig/list": "ListTaskPushNotificationConfigs",
+    "tasks/pushNotificationConfig/delete": "DeleteTaskPushNotificationConfig",
+    "agent/getAuthenticatedExtendedCard": "GetExtendedAgentCard",
+}
+
+
+class EffectSource(StrEnum):
+    """Where a call's effect came from."""
+
+    METHOD = "method"  # a mapping's table
+    INVOCATION = "invocation"  # runs an agent or model: no label takes it below non_idempotent_write
+    HINTS = "hints"  # the tool's annotations
+    UNANNOTATED = "unannotated"  # listed, with no readOnlyHint
+    UNLISTED = "unlisted"  # in no tool list that we saw
+    CHANGED = "changed"  # differs from its pin
+    UNKNOWN = "unknown"  # a method in no table
+
+
+class Origin(StrEnum):
+    """Who is asking."""
+
+    APP = "app"
+    MODEL = "model"  # a tool call in a model's or an AG-UI host's reply, which the app would run
+    SERVER = "server"  # a request from an MCP server to the app
+
+
+class Uninspectable(StrEnum):
+    """Traffic that the guard cannot read. It is refused unless the policy waives that for the URL."""
+
+    WEBSOCKET = "websocket"
+    MODEL_REPLIES = "model_replies"
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    protocol: Protocol
+    method: str  # `tools/call`, `SendMessage`, `chat`, `GET`. Every tool call has `tool` set
+    effect: Effect  # as derived here, before the policy's labels and the peer's claim
+    effect_source: EffectSource = EffectSource.METHOD
+    origin: Origin = Origin.APP
+    url: str = ""  # of the request on the wire, query included; `stdio:NAME` for a wrapped server
+    http_method: str = ""  # empty when `url` is not being requested, so Network does not judge it
+    server: str = ""  # who will act, without a query: what `match.server` sees. Empty for a local tool
+    tool: str | None = None
+    arguments: Any = None  # a tool's arguments or a method's params, as JSON: `args` in a rule
+    content: Any = None  # all that leaves in the body, as JSON or text: what Data Boundaries scan
+    reaches: tuple[str, ...] = ()  # URLs that the server is asked to contact: push targets, hosted tools
+    uninspectable: Uninspectable | None = None
+    agent: str = ""
+    caller: str | None = None  # the authenticated name it came under: a peer's or a proxy user's
+    callee: str | None = None  # the agent that it invokes, where the request names one
+    model: str | None = None
+    claimed: Effect | None = None  # the peer's SafetyLabel
+    unlabeled: bool = False  # came over the bridge with no label, and is no reply or protocol notification
+
+
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    decision: Decision
+    effect: Effect  # the one that was judged
+    rule: str  # a stable name, such as `effects.destructive` or a rule's id
+    reason: str  # a sentence for people; never holds a secret
+    remedy: str = ""  # what to change, and where, to get another answer
+    severity: Severity = Severity.MEDIUM
+    approver: str | None = None  # who answered, when a person was asked
+
+    @property
+    def allowed(self) -> bool:
+        return self.decision is Decision.ALLOW
+
+    @property
+    def explanation(self) -> str:
+        """What a refused app, or its model, is told."""
+        return f"Refused by npamp-guard (rule {self.rule}): {self.reason} {self.remedy}".rstrip()
+
+
+def denial(rule: str, reason: str, remedy: str = "", effect: Effect = Effect.DESTRUCTIVE) -> Verdict:
+    """A refusal that is the guard's own, not the policy's: a limit, a fault, an ambiguous request."""
+    return Verdict(Decision.DENY, effect, rule, reason, remedy)
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    """What a model's reply says that it cost."""
+
+    model: str | None
+    input_tokens: int
+    output_tokens: int

@@ -1,0 +1,141 @@
+"""Requests and responses, as every transport hands them to the pipeline and takes them from it.
+
+A hop is a function from a `Delivery` to a `Response`. It raises `Refused`, `NotDelivered` or `CutShort`.
+Cancelling its task cancels the call; once it has returned, closing the body or socket does.
+"""
+
+import typing
+from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import dataclass
+
+from npamp_guard.core.calls import Effect, Protocol
+
+type Headers = tuple[tuple[bytes, bytes], ...]  # end-to-end fields, in their order and letter case
+
+DEFAULT_PORTS = {"http": 80, "https": 443, "ws": 80, "wss": 443, "ftp": 21, "ssh": 22, "sftp": 22}
+HTTP_SCHEMES = ("http", "https")
+
+_HOP_BY_HOP = frozenset(
+    b"connection keep-alive proxy-authenticate proxy-authorization proxy-connection te trailer "
+    b"transfer-encoding upgrade http2-settings".split()
+)
+
+
+def header(headers: Headers, name: bytes) -> str:
+    """A field's values, joined as RFC 9110 §5.3 allows; empty when absent. `name` is in lower case."""
+    return b", ".join([value for key, value in headers if key.lower() == name]).decode("latin-1")
+
+
+def without(headers: Headers, *names: bytes) -> Headers:
+    return tuple(field for field in headers if field[0].lower() not in names)
+
+
+def end_to_end(fields: Iterable[tuple[bytes, bytes]]) -> Headers:
+    """The fields that a proxy passes on (RFC 9110 §7.6.1)."""
+    fields = tuple(fields)
+    named = {name.strip().encode("latin-1") for name in header(fields, b"connection").lower().split(",")}
+    dropped = _HOP_BY_HOP | named
+    return tuple(field for field in fields if field[0].lower() not in dropped)
+
+
+def media_type(headers: Headers) -> str:
+    return header(headers, b"content-type").partition(";")[0].strip().lower()
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    method: str
+    scheme: str
+    host: str  # what is dialled; an IPv6 address has no brackets
+    port: int
+    target: str  # path and query, as sent (octets as Latin-1)
+    headers: Headers = ()  # with Host
+    body: bytes = b""  # as sent, so still compressed if it was
+    websocket: bool = False  # asks to upgrade; each hop does its own key exchange and framing
+
+    @property
+    def authority(self) -> str:
+        host = f"[{self.host}]" if ":" in self.host else self.host
+        return host if self.port == DEFAULT_PORTS.get(self.scheme) else f"{host}:{self.port}"
+
+    @property
+    def url(self) -> str:
+        return f"{self.scheme}://{self.authority}{self.target}"
+
+    @property
+    def path(self) -> str:
+        return self.target.partition("?")[0]
+
+
+class Stream(typing.Protocol):
+    """A body that is still arriving. Not reading it holds the sender back."""
+
+    async def read(self) -> bytes:
+        """All that has arrived, and at least one octet; empty only at a clean end. Raises `CutShort`."""
+
+    def close(self) -> None:
+        """Give up the rest, and tell the sender. Whoever holds a stream calls this; twice is harmless."""
+
+
+@dataclass(frozen=True, slots=True)
+class SocketMessage:
+    data: str | bytes
+    label: Effect | None = None
+    oversize: bool = False  # if so, `data` is only its two ends
+
+
+class Socket(typing.Protocol):
+    """The server's end of a WebSocket, in whole messages."""
+
+    async def receive(self) -> SocketMessage:
+        """Raises `SocketClosed`."""
+
+    async def send(self, message: SocketMessage) -> None:
+        """Waits while the other end is behind. Raises `SocketClosed`."""
+
+    def close(self, code: int = 1000, reason: str = "") -> None: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Response:
+    status: int
+    headers: Headers = ()
+    body: bytes | Stream = b""  # bytes when it came whole
+    socket: Socket | None = None  # with status 101
+
+    def close(self) -> None:
+        if not isinstance(self.body, bytes):
+            self.body.close()
+        if self.socket is not None:
+            self.socket.close(1001)
+
+
+@dataclass(frozen=True, slots=True)
+class Delivery:
+    """A request, and what travels beside it."""
+
+    request: Request
+    protocol: Protocol = Protocol.HTTP  # outbound: what the pipeline found. Inbound: the peer's claim
+    rpc_method: str | None = None  # outbound: set when the body is one JSON-RPC request or notification
+    label: Effect | None = None  # the SafetyLabel
+    agent: str = ""  # inbound: the peer's word for it, or the proxy user
+    caller: str | None = None  # inbound: the authenticated name of the peer or proxy user
+    traceparent: str = ""  # the sending guard's span
+    tracestate: str = ""
+    reverse_base: str | None = None  # inbound: the reverse listener's origin, as the app wrote it
+
+
+type Hop = Callable[[Delivery], Awaitable[Response]]
+
+
+def with_length(headers: Headers, body: bytes, *, chunked: bool = False) -> Headers:
+    """The length that the server is told must be that of the body that was judged."""
+    declared = header(headers, b"content-length")
+    if declared == str(len(body)) or not (body or declared or chunked):
+        return headers
+    return (*without(headers, b"content-length"), (b"Content-Length", b"%d" % len(body)))
+
+
+def onward_headers(request: Request) -> Headers:
+    headers = with_length(end_to_end(request.headers), request.body)
+    return headers if header(headers, b"host") else ((b"Host", request.authority.encode()), *headers)

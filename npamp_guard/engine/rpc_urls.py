@@ -1,0 +1,38 @@
+"""Which URLs have answered MCP or A2A JSON-RPC. At those, a body that is anything else is refused."""
+
+from npamp_guard.core.calls import Protocol
+from npamp_guard.core.messages import Request
+from npamp_guard.protocols.http import routed_path
+from npamp_guard.state import Store, key
+
+KEPT_SECONDS = 30 * 24 * 3600
+MAX_CACHED = 4096
+
+
+class RpcUrls:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._cache: dict[tuple[str, int, str], Protocol] = {}
+
+    async def protocol_at(self, request: Request) -> Protocol | None:
+        place = _place(request)
+        if place not in self._cache and (request.body or request.method == "POST"):
+            (stored,) = await self._store.get_notes([key("rpc", *place)])
+            if stored:
+                self._keep(place, Protocol(stored))
+        return self._cache.get(place)
+
+    async def learn(self, request: Request, protocol: Protocol) -> None:
+        place = _place(request)
+        if place not in self._cache:
+            self._keep(place, protocol)
+            await self._store.put_note(key("rpc", *place), protocol.value, KEPT_SECONDS)
+
+    def _keep(self, place: tuple[str, int, str], protocol: Protocol) -> None:
+        if len(self._cache) >= MAX_CACHED:
+            del self._cache[next(iter(self._cache))]
+        self._cache[place] = protocol
+
+
+def _place(request: Request) -> tuple[str, int, str]:
+    return request.host.lower().removesuffix("."), request.port, routed_path(request)[:1024]

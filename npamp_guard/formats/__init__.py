@@ -1,0 +1,1 @@
+"""Body formats that several protocols use: JSON, event streams and content codings."""

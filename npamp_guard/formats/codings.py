@@ -1,0 +1,133 @@
+"""Undo a Content-Encoding, with a bound on what comes out."""
+
+import re
+import sys
+import zlib
+from collections.abc import Callable
+from functools import partial
+from typing import Protocol
+
+import brotli
+
+from npamp_guard.core.messages import Headers, header
+from npamp_guard.core.text import printable
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+
+class Undecodable(Exception):
+    pass
+
+
+class TooLarge(Exception):
+    pass
+
+
+class _Inflater(Protocol):
+    @property
+    def eof(self) -> bool: ...
+
+    @property
+    def unused_data(self) -> bytes: ...
+
+    def decompress(self, data: bytes, /, max_length: int) -> bytes: ...
+
+
+class _Brotli:
+    unused_data = b""
+
+    def __init__(self) -> None:
+        self._state = brotli.Decompressor()
+
+    @property
+    def eof(self) -> bool:
+        return bool(self._state.is_finished())
+
+    def decompress(self, data: bytes, /, max_length: int) -> bytes:
+        return bytes(self._state.process(data, output_buffer_limit=max_length))
+
+
+_INFLATERS: dict[str, Callable[[], _Inflater]] = {
+    "gzip": partial(zlib.decompressobj, 16 + zlib.MAX_WBITS),
+    "x-gzip": partial(zlib.decompressobj, 16 + zlib.MAX_WBITS),
+    "deflate": zlib.decompressobj,
+    "br": _Brotli,
+    "zstd": zstd.ZstdDecompressor,
+}
+MAX_MEMBERS = 1024  # gzip members or zstd frames in one piece; each costs a copy of the rest
+MAX_AWS_CHUNKS = 65_536
+
+_AWS_CHUNKED = re.compile(r"\Aaws-chunked\s*(,|\Z)|,\s*aws-chunked\Z", re.I)
+_AWS_CHUNK_HEAD = re.compile(rb"([0-9a-fA-F]{1,8})(?:;chunk-signature=[0-9a-f*]{1,144})?\r\n")
+_AWS_TRAILERS = re.compile(rb"(?:x-amz-[\w-]{1,32}: ?[\w+/=*]{1,144}\n?\r\n){0,2}\r\n")
+
+
+class Decoder:
+    """Decodes a body piece by piece. No piece may grow past `limit`."""
+
+    def __init__(self, coding: str, limit: int) -> None:
+        if coding not in _INFLATERS:
+            raise Undecodable(f"the content coding `{printable(coding, 40)}` is not one that the guard reads")
+        self._coding = coding
+        self._limit = limit
+        self._inflater = _INFLATERS[coding]()
+
+    def feed(self, data: bytes) -> bytes:
+        decoded = b""
+        for _ in range(MAX_MEMBERS):
+            if not data:
+                return decoded
+            if self._inflater.eof:
+                self._inflater = _INFLATERS[self._coding]()
+            try:
+                decoded += self._inflater.decompress(data, self._limit + 1 - len(decoded))
+            except (zlib.error, brotli.error, zstd.ZstdError):
+                raise Undecodable(f"the body is not valid {self._coding}") from None
+            if len(decoded) > self._limit:
+                raise TooLarge
+            data = self._inflater.unused_data
+        raise Undecodable(f"the body has more than {MAX_MEMBERS} {self._coding} members")
+
+    def finish(self) -> None:
+        if not self._inflater.eof:
+            raise Undecodable(f"the {self._coding} body ends early")
+
+
+def decoder_for(headers: Headers, limit: int) -> Decoder | None:
+    coding = header(headers, b"content-encoding").strip().lower()
+    return None if coding in ("", "identity") else Decoder(coding, limit)
+
+
+def decode(headers: Headers, body: bytes, limit: int) -> bytes:
+    if len(body) > limit:
+        raise TooLarge
+    coding = header(headers, b"content-encoding")
+    if body and _AWS_CHUNKED.search(coding):
+        headers = ((b"content-encoding", _AWS_CHUNKED.sub("", coding).encode("latin-1")),)
+        body = _without_aws_framing(body)
+    decoder = decoder_for(headers, limit) if body else None
+    if decoder is None:
+        return body
+    decoded = decoder.feed(body)
+    decoder.finish()
+    return decoded
+
+
+def _without_aws_framing(body: bytes) -> bytes:
+    """S3's uploads. The framing may hold sizes, signatures and a checksum, and so no room for a call."""
+    pieces: list[bytes] = []
+    at = 0
+    for _ in range(MAX_AWS_CHUNKS):
+        if (head := _AWS_CHUNK_HEAD.match(body, at)) is None:
+            break
+        at = head.end() + int(head[1], 16)
+        if at == head.end() and _AWS_TRAILERS.fullmatch(body, at):
+            return b"".join(pieces)
+        if body[at : at + 2] != b"\r\n":
+            break
+        pieces.append(body[head.end() : at])
+        at += 2
+    raise Undecodable(f"the body is not valid aws-chunked of at most {MAX_AWS_CHUNKS} chunks")

@@ -1,0 +1,72 @@
+"""JSON that every parser reads the same way."""
+
+import json
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from npamp_guard.core.text import printable
+
+MAX_DEPTH = 128
+
+
+class NotJson(ValueError):
+    """The text is not JSON."""
+
+
+class Ambiguous(ValueError):
+    """Some parser would take the text, and might read it otherwise than we do."""
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    members = dict(pairs)
+    if len(members) != len(pairs):
+        raise Ambiguous("a JSON object repeats a key")
+    return members
+
+
+def _no_constant(name: str) -> None:
+    raise NotJson(f"{name} is not JSON")
+
+
+_decoder = json.JSONDecoder(object_pairs_hook=_unique, parse_constant=_no_constant)
+
+
+def loads(data: bytes | str) -> Any:
+    """Clean UTF-8 JSON, with no repeated key, at most `MAX_DEPTH` deep."""
+    try:
+        text = data if isinstance(data, str) else data.decode()
+        value = _decoder.decode(text)
+    except RecursionError:
+        raise Ambiguous(f"the JSON is nested more than {MAX_DEPTH} deep") from None
+    except (UnicodeDecodeError, json.JSONDecodeError):
+        raise NotJson("the body is not clean UTF-8 JSON") from None
+    except (Ambiguous, NotJson):
+        raise
+    except ValueError:
+        raise Ambiguous("a JSON number has too many digits") from None
+    if text.count("{") + text.count("[") > MAX_DEPTH:
+        _check_depth(value)
+    return value
+
+
+def _check_depth(value: Any) -> None:
+    level = [value]
+    for _ in range(MAX_DEPTH + 1):
+        containers = [item for item in level if isinstance(item, dict | list)]
+        if not containers:
+            return
+        level = [
+            child for item in containers for child in (item.values() if isinstance(item, dict) else item)
+        ]
+    raise Ambiguous(f"the JSON is nested more than {MAX_DEPTH} deep")
+
+
+def dumps(value: Any) -> bytes:
+    return json.dumps(value, separators=(",", ":")).encode()
+
+
+def require_exact_keys(members: Mapping[str, Any], protocol_keys: Collection[str]) -> None:
+    """Go and .NET match keys without regard to case, so `Method` may be the method that a server runs."""
+    for key in members:
+        if key not in protocol_keys and any(key.casefold() == known.casefold() for known in protocol_keys):
+            raise Ambiguous(f"the key `{printable(key)}` differs from a protocol key only in letter case")

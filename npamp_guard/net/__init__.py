@@ -1,0 +1,1 @@
+"""Reaching servers: the HTTP client, address rules, trust and proxy credentials. No mitmproxy."""

@@ -1,0 +1,30 @@
+"""The names and passwords with which apps may use a listener."""
+
+import base64
+import hmac
+from collections.abc import Sequence
+
+from npamp_guard.settings.model import Client
+from npamp_guard.settings.values import Address
+
+
+class Credentials:
+    def __init__(self, clients: Sequence[Client]) -> None:
+        self._secrets = {client.name: client.password.reveal().encode() for client in clients}
+
+    def add(self, name: str, password: str) -> None:
+        self._secrets[name] = password.encode()
+
+    def are_needed_at(self, listener: Address) -> bool:
+        return bool(self._secrets) or not listener.is_loopback
+
+    def user_of(self, authorization: str) -> str | None:
+        """The name that a Proxy-Authorization value proves."""
+        scheme, _, token = authorization.partition(" ")
+        try:
+            name, _, password = base64.b64decode(token.strip(), validate=True).partition(b":")
+            secret = self._secrets.get(name.decode())
+        except ValueError:
+            return None
+        proved = scheme.lower() == "basic" and secret is not None and hmac.compare_digest(secret, password)
+        return name.decode() if proved else None

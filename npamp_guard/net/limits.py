@@ -1,0 +1,6 @@
+"""The fixed limits of connections to servers."""
+
+MAX_HEAD_BYTES = 256 << 10  # of an HTTP/1 request or response head, with whatever is pipelined behind it
+WHOLE_BODY_BYTES = 64 << 10  # a reply of a declared length up to this is passed on in one piece
+POOL_IDLE_SECONDS = 4  # under the 5 s at which uvicorn and Node close idle connections
+POOL_IDLE_CONNECTIONS = 256  # for each server

@@ -1,0 +1,138 @@
+"""The route to the servers themselves, for an egress and for an ingress that has no peers."""
+
+import asyncio
+import ssl
+import time
+from collections import defaultdict
+from functools import partial
+
+from wsproto.connection import ConnectionType
+from wsproto.utilities import generate_accept_token, generate_nonce
+
+from npamp_guard.core.calls import Effect
+from npamp_guard.core.errors import CutShort, NotDelivered
+from npamp_guard.core.messages import (
+    Delivery,
+    Headers,
+    Request,
+    Response,
+    end_to_end,
+    header,
+    onward_headers,
+    without,
+)
+from npamp_guard.core.text import printable
+from npamp_guard.net import limits
+from npamp_guard.net.corporate_proxy import ProxyChoice
+from npamp_guard.net.destinations import Destinations
+from npamp_guard.net.server_connection import ServerConnection
+from npamp_guard.net.websocket import HANDSHAKE_FIELDS, UPGRADE_FIELDS, FramedSocket
+from npamp_guard.settings.model import Limits, Outbound
+from npamp_guard.settings.values import Address
+
+type Origin = tuple[str, str, int]
+
+
+class ServerRoute:
+    bridged = False
+
+    def __init__(
+        self, destinations: Destinations, outbound: Outbound, settings: Limits, trust: ssl.SSLContext
+    ) -> None:
+        self._trust = trust
+        self._destinations = destinations
+        self._limits = settings
+        self._proxy_for = ProxyChoice(outbound)
+        self._idle: defaultdict[Origin, list[ServerConnection]] = defaultdict(list)
+
+    async def check(self, request: Request) -> None:
+        if self._proxy_for(request) is not None:
+            return self._destinations.check_name(request)  # it is the proxy that resolves
+        try:
+            await self._addresses(request)
+        except NotDelivered:
+            return None  # no refusal; `send` will report it
+
+    async def send(self, delivery: Delivery) -> Response:
+        request = delivery.request
+        reused = None if request.websocket else self._take_idle(request)
+        if reused is not None:
+            try:
+                return await self._exchange(reused, request)
+            except CutShort:
+                # The server may have closed it just as we wrote. Only a read is safe to send again.
+                if delivery.label is not Effect.READ_ONLY or request.method not in ("GET", "HEAD"):
+                    raise
+        return await self._exchange(await self._connect(request), request)
+
+    def sweep(self, idle_seconds: float = limits.POOL_IDLE_SECONDS) -> None:
+        for origin, pool in list(self._idle.items()):
+            while pool and time.monotonic() - pool[0].idle_since >= idle_seconds:
+                pool.pop(0).close()
+            if not pool:
+                del self._idle[origin]
+
+    def _take_idle(self, request: Request) -> ServerConnection | None:
+        pool = self._idle.get((request.scheme, request.host, request.port))
+        while pool:
+            connection = pool.pop()
+            if connection.usable and time.monotonic() - connection.idle_since < limits.POOL_IDLE_SECONDS:
+                return connection
+            connection.close()
+        return None
+
+    def _keep(self, origin: Origin, connection: ServerConnection) -> None:
+        if connection.usable and len(self._idle[origin]) < limits.POOL_IDLE_CONNECTIONS:
+            self._idle[origin].append(connection)
+        else:
+            connection.close()
+
+    async def _addresses(self, request: Request) -> list[str]:
+        return await self._destinations.addresses(request, self._limits.connect_seconds)
+
+    async def _connect(self, request: Request) -> ServerConnection:
+        proxy, origin = self._proxy_for(request), (request.scheme, request.host, request.port)
+        hosts = [request.host] if proxy is not None else await self._addresses(request)
+        tls_name = request.host.removesuffix(".") if request.scheme == "https" else None
+        failures = []
+        for host in hosts:
+            connection = ServerConnection(request.authority, partial(self._keep, origin))
+            address = (
+                Address(host, request.port) if proxy is None or _needs_a_tunnel(request) else proxy.address
+            )
+            try:
+                async with asyncio.timeout(self._limits.connect_seconds / min(len(hosts), 2)):
+                    await connection.open(address, tls_name, self._trust, proxy)
+                return connection
+            except TimeoutError:
+                problem = f"cannot reach {printable(request.authority)} in time (`limits.connect_seconds`)"
+                failures.append(NotDelivered(problem))
+            except NotDelivered as failure:
+                failures.append(failure)
+        raise failures[0]
+
+    async def _exchange(self, connection: ServerConnection, request: Request) -> Response:
+        proxy = self._proxy_for(request)
+        absolute = proxy is not None and not _needs_a_tunnel(request)
+        extra: Headers = proxy.credentials if proxy is not None and absolute else ()
+        nonce = generate_nonce() if request.websocket else b""
+        if nonce:
+            extra += (*UPGRADE_FIELDS, (b"Sec-WebSocket-Key", nonce), (b"Sec-WebSocket-Version", b"13"))
+        target = request.url if absolute else request.target
+        answer = await connection.exchange(
+            request.method, target, onward_headers(request) + extra, request.body
+        )
+        headers, body = end_to_end(answer.headers), answer.body
+        if answer.status != 101:
+            whole = body.whole()
+            return Response(answer.status, headers, body if whole is None else whole)
+        accepted = header(headers, b"sec-websocket-accept").encode("latin-1") == generate_accept_token(nonce)
+        if not nonce or not accepted or header(headers, b"sec-websocket-extensions"):
+            connection.close()
+            raise CutShort(f"{printable(request.authority)} switched to a protocol that was not asked for")
+        socket = FramedSocket(ConnectionType.CLIENT, body, connection.write, self._limits.body_bytes)
+        return Response(101, without(headers, *HANDSHAKE_FIELDS), socket=socket)
+
+
+def _needs_a_tunnel(request: Request) -> bool:
+    return request.scheme == "https" or request.websocket

@@ -1,0 +1,43 @@
+"""Bundles of root certificates: for the guard to verify servers, and for the app to trust the guard."""
+
+import os
+import ssl
+from pathlib import Path
+
+import certifi
+
+from npamp_guard.core.errors import InputError
+
+CA_CERTIFICATE = "mitmproxy-ca-cert.pem"
+ROOT_VARIABLES = (
+    "SSL_CERT_FILE",
+    "REQUESTS_CA_BUNDLE",
+    "CURL_CA_BUNDLE",
+    "NODE_EXTRA_CA_CERTS",
+    "AWS_CA_BUNDLE",
+    "GIT_SSL_CAINFO",
+    "GRPC_DEFAULT_SSL_ROOTS_FILE_PATH",
+)
+
+
+def write_bundle(path: Path, *extra: Path) -> Path:
+    """What a program started here would trust without the guard, and `extra`."""
+    for certificate in extra:
+        try:
+            ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(certificate)
+        except OSError as error:
+            raise InputError(f"cannot use {certificate} as a CA certificate: {error.strerror}") from None
+    named = (certifi.where(), ssl.get_default_verify_paths().cafile, *map(os.environ.get, ROOT_VARIABLES))
+    files = [*(Path(name) for name in dict.fromkeys(named) if name and os.path.isfile(name)), *extra]
+    path.write_bytes(b"\n".join(file.read_bytes() for file in files))
+    return path
+
+
+def client_context(bundle: Path, *extra: Path) -> ssl.SSLContext:
+    """Verifies servers against the usual roots and `extra`, which are written to `bundle`."""
+    context = ssl.create_default_context(
+        cafile=write_bundle(bundle, *extra), capath=ssl.get_default_verify_paths().capath
+    )
+    context.verify_flags &= ~ssl.VERIFY_X509_STRICT  # which many corporate CAs fail, and few clients ask for
+    context.set_alpn_protocols(["http/1.1"])
+    return context

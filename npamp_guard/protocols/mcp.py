@@ -1,0 +1,143 @@
+"""MCP: its methods, its requests that hold no JSON-RPC, and its refusals."""
+
+import hashlib
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import mcp_types
+
+from npamp_guard.core.calls import Call, Effect, EffectSource, Origin, Protocol
+from npamp_guard.core.messages import Request, header
+from npamp_guard.formats.strict_json import Ambiguous, require_exact_keys
+from npamp_guard.protocols import jsonrpc
+from npamp_guard.protocols.http import HttpErrors
+from npamp_guard.protocols.jsonrpc import Id, Invalid, Message, RpcErrors
+from npamp_guard.protocols.reading import ParsedRequest
+
+TOOLS_CALL = "tools/call"
+TOOLS_LIST = "tools/list"
+TOOLS_CHANGED = "notifications/tools/list_changed"
+
+_READS = """initialize ping tools/list resources/list resources/templates/list resources/read prompts/list
+    prompts/get completion/complete roots/list tasks/get tasks/result tasks/list server/discover
+    subscriptions/listen"""
+_NOTIFICATIONS = """initialized cancelled progress message resources/updated resources/list_changed
+    tools/list_changed prompts/list_changed roots/list_changed elicitation/complete tasks/status
+    subscriptions/acknowledged"""
+_IDEMPOTENT_WRITES = "resources/subscribe resources/unsubscribe logging/setLevel tasks/cancel"
+
+METHOD_EFFECTS: Mapping[str, Effect] = {  # NPAMP-MAP-MCP §6.1, and revision 2026-07-28's additions
+    **dict.fromkeys(_READS.split(), Effect.READ_ONLY),
+    **{f"notifications/{name}": Effect.READ_ONLY for name in _NOTIFICATIONS.split()},
+    **dict.fromkeys(_IDEMPOTENT_WRITES.split(), Effect.IDEMPOTENT_WRITE),
+    **dict.fromkeys(("sampling/createMessage", "elicitation/create"), Effect.NON_IDEMPOTENT_WRITE),
+    TOOLS_CALL: Effect.DESTRUCTIVE,  # until the catalogue says otherwise
+}
+
+_BODILESS_METHODS = {"GET": "stream", "DELETE": "session/end"}
+_PARAM_KEYS = frozenset(("name", "arguments", "uri", "_meta", "task", "requestState", "inputResponses"))
+_HEADERS = frozenset((b"mcp-protocol-version", b"mcp-session-id", b"mcp-method"))
+_PROTOCOL_META = "io.modelcontextprotocol/"
+_REQUEST_TRACE = re.compile(rb'"method"|\\u00[4-7]', re.IGNORECASE)
+_SUBPROTOCOL = re.compile(r"(?:^|,)\s*mcp\s*(?:,|$)")
+
+
+def is_announced(request: Request) -> bool:
+    return any(name.lower() in _HEADERS for name, _ in request.headers)
+
+
+def server_key(url: str) -> str:
+    """The catalogue's name for a server. A query may choose the server, but may also hold a credential."""
+    base, _, query = url.partition("?")
+    return f"{base}#{hashlib.sha256(query.encode()).hexdigest()[:12]}" if query else base
+
+
+def server_url(key: str) -> str:
+    return key.partition("#")[0]
+
+
+def recognise(request: Request, document: Any, plain: Call) -> ParsedRequest | None:
+    """The parts of MCP's transports that have no body. Its messages are read by `describe`."""
+    if request.websocket and _SUBPROTOCOL.search(header(request.headers, b"sec-websocket-protocol")):
+        call = replace(plain, protocol=Protocol.MCP, method="connect", uninspectable=None)
+        return ParsedRequest(Protocol.WEBSOCKET, (call,), HttpErrors())
+    if request.websocket or request.body or request.method not in _BODILESS_METHODS:
+        return None
+    if not is_announced(request):
+        return None
+    call = replace(plain, protocol=Protocol.MCP, method=_BODILESS_METHODS[request.method])
+    return ParsedRequest(Protocol.MCP, (call,), HttpErrors())
+
+
+def describe(message: Message, plain: Call) -> Call:
+    method = message.get("method", "reply")
+    effect = METHOD_EFFECTS.get(method) if "method" in message else Effect.READ_ONLY
+    effect_source = EffectSource.UNKNOWN if effect is None else EffectSource.METHOD
+    tool, arguments = None, message.get("params")
+    try:
+        require_exact_keys(jsonrpc.params_of(message), _PARAM_KEYS)
+    except Ambiguous as ambiguous:
+        raise Invalid(str(ambiguous), mcp_types.INVALID_PARAMS, message.get("id")) from None
+    if method == TOOLS_CALL:
+        params = jsonrpc.params_of(message)
+        tool, arguments, effect_source = params.get("name"), params.get("arguments"), EffectSource.UNLISTED
+        if not isinstance(tool, str) or not isinstance(arguments, dict | None):
+            problem = "a tool call needs `name` as a string, and `arguments` as an object"
+            raise Invalid(problem, mcp_types.INVALID_PARAMS, message.get("id"))
+        arguments = arguments or {}
+    return replace(
+        plain,
+        protocol=Protocol.MCP,
+        method=method,
+        effect=Effect.DESTRUCTIVE if effect is None else effect,
+        effect_source=effect_source,
+        tool=tool,
+        arguments=arguments,
+        content=message,
+    )
+
+
+def describe_from_server(message: Message, context: Call) -> Call:
+    """A request that the server makes of the app, in the course of the call `context`."""
+    asked = Call(Protocol.MCP, "", Effect.DESTRUCTIVE, origin=Origin.SERVER, url=context.url)
+    asked = replace(asked, server=context.server, agent=context.agent, caller=context.caller)
+    return replace(describe(message, asked), content=None)
+
+
+def cancelled_id(message: Message) -> Id | None:
+    """The request that this message calls off, if it does."""
+    request_id = jsonrpc.params_of(message).get("requestId")
+    cancels = message.get("method") == "notifications/cancelled" and isinstance(request_id, str | int)
+    return request_id if cancels else None
+
+
+def may_hold_a_request(text: bytes) -> bool:
+    """For what a server sent that is not clean JSON."""
+    return _REQUEST_TRACE.search(text.replace(b"\x00", b"")) is not None
+
+
+def reply(request: Message, code: int, text: str) -> Message:
+    """A refused tool call is a tool error, which leaves the session alive and the agent running."""
+    if request["method"] != TOOLS_CALL:
+        return jsonrpc.error_reply(request, code, text)
+    result = mcp_types.CallToolResult(content=[mcp_types.TextContent(text=text)], is_error=True)
+    return {"jsonrpc": "2.0", "id": request["id"], "result": _as_json(result)}
+
+
+def errors(messages: Sequence[Message], is_batch: bool = False) -> RpcErrors:
+    return RpcErrors(messages, is_batch, reply)
+
+
+def list_request(request_id: str, cursor: str | None, like: Message) -> Message:
+    """A `tools/list` in the same revision as the request `like`."""
+    meta = jsonrpc.params_of(like).get("_meta")
+    params = _as_json(mcp_types.PaginatedRequestParams(cursor=cursor))
+    if isinstance(meta, dict) and (kept := {k: v for k, v in meta.items() if k.startswith(_PROTOCOL_META)}):
+        params["_meta"] = kept
+    return _as_json(mcp_types.JSONRPCRequest(jsonrpc="2.0", id=request_id, method=TOOLS_LIST, params=params))
+
+
+def _as_json(model: Any) -> dict[str, Any]:
+    return dict(model.model_dump(mode="json", by_alias=True, exclude_none=True))

@@ -1,0 +1,101 @@
+"""An `Admission` with what surrounds it, for tests that run against both stores."""
+
+import asyncio
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+
+from npamp_guard.core.calls import Call, Decision, Effect, EffectSource, Origin, Protocol, Side, Verdict
+from npamp_guard.engine import approvals
+from npamp_guard.engine.admission import Admission
+from npamp_guard.policy import BehavioralLimits, IncidentPlan, mask_secrets
+from npamp_guard.state import Answer, WaitingRoom
+from tests.harness.waiting import PATIENCE
+from tests.state.stores import connect, settings_with, shared_redis, state
+
+__all__ = ["connect", "shared_redis", "state"]
+
+SERVER = "https://crm.example.com/mcp"
+ALLOW = Verdict(Decision.ALLOW, Effect.READ_ONLY, "effects.read_only", "Reads are allowed.")
+ASK = Verdict(Decision.REQUIRE_APPROVAL, Effect.DESTRUCTIVE, "effects.destructive", "It needs approval.")
+DENY = Verdict(Decision.DENY, Effect.DESTRUCTIVE, "effects.destructive", "It is denied.")
+
+
+def tool(name="refund", **arguments):
+    request = {"url": SERVER, "http_method": "POST", "server": SERVER, "agent": "billing"}
+    return Call(Protocol.MCP, "tools/call", Effect.READ_ONLY, tool=name, arguments=arguments, **request)
+
+
+def in_a_reply(call):
+    return replace(call, origin=Origin.MODEL, server="", http_method="")
+
+
+def chat(model="small"):
+    request = {"url": "https://llm.example.com/v1/responses", "http_method": "POST", "agent": "billing"}
+    return Call(
+        Protocol.OPENAI, "chat", Effect.NON_IDEMPOTENT_WRITE, EffectSource.INVOCATION, model=model, **request
+    )
+
+
+class Replica:
+    def __init__(self, store, settings, policy, side, has_child):
+        self.store, self.policy, self.side = store, policy, side
+        self.room = WaitingRoom(store)
+        self.notes, self.holds, self.terminations = [], [], []
+        self.admission = Admission(
+            store,
+            settings,
+            note=lambda kind, **fields: self.notes.append({"kind": kind, **fields}),
+            mask=mask_secrets,
+            terminate=self.terminations.append if has_child else None,
+        )
+
+    async def admit(self, call, verdict=ALLOW, session="s"):
+        return await self.admission.admit(
+            self.policy, call, verdict, side=self.side, session=session, on_hold=self.holds.append
+        )
+
+    async def allows(self, *calls, session="s"):
+        return [(await self.admit(call, session=session)).allowed for call in calls]
+
+    async def hold(self, call, verdict=ASK):
+        """The task that waits, and the call as an operator sees it."""
+        before = {held.id for held in await self.room.waiting()}
+        task = asyncio.create_task(self.admit(call, verdict))
+        async with asyncio.timeout(PATIENCE):
+            while not (new := [held for held in await self.room.waiting() if held.id not in before]):
+                assert not task.done(), f"not held: {task.result()}"
+                await asyncio.sleep(0.005)
+        return task, new[0]
+
+    async def answered(self, call, approved, verdict=ASK):
+        task, held = await self.hold(call, verdict)
+        assert await self.room.answer(held.id, Answer(approved, "operator"))
+        return await task
+
+    async def issue_receipt(self, call, verdict, side=None):
+        await self.admission.issue_receipt(
+            self.policy, call, verdict, side=side or self.side, session="s", by=self.side
+        )
+
+    async def spend(self, call, usage):
+        await self.admission.spend(self.policy, call, usage, side=self.side, session="s")
+
+
+@pytest.fixture
+async def replica(connect, state, monkeypatch):
+    """Makes replicas that share one store. Further keywords are the policy's Behavioral Limits."""
+    monkeypatch.setattr(approvals, "POLL_SECONDS", 0.01)
+    made = []
+
+    async def replica(side=Side.INGRESS, actions=(), has_child=False, settings=None, **limits):
+        policy = SimpleNamespace(
+            limits=BehavioralLimits(**limits), incident=IncidentPlan(actions, "WARD.md:9")
+        )
+        made.append(Replica(await connect(), settings_with(state, **settings or {}), policy, side, has_child))
+        return made[-1]
+
+    yield replica
+    for each in made:
+        await each.admission.close()

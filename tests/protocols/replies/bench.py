@@ -1,0 +1,137 @@
+"""Requests to recognise, replies to put through a gate, and a judge that remembers what it was asked."""
+
+import json
+
+from npamp_guard.core.calls import Decision, Effect, Verdict, denial
+from npamp_guard.core.messages import Delivery, Request
+from npamp_guard.formats import sse
+from npamp_guard.protocols.recognise import read_request
+from npamp_guard.protocols.replies import gate_for
+from npamp_guard.settings.model import Limits
+
+LIMIT = 1 << 20
+DENIED = denial("no-shell", "No shell.")
+ALLOWED = Verdict(Decision.ALLOW, Effect.READ_ONLY, "allowed", "Fine.")
+DONE = b"data: [DONE]\n\n"
+
+
+class Judge:
+    """Denies flawed calls, and those whose name or arguments hold one of `words`."""
+
+    def __init__(self, *words):
+        self.words = words
+        self.asked = []
+        self.allowed = []
+
+    async def __call__(self, call):
+        self.asked.append(call)
+        said = call.name + json.dumps(call.arguments)
+        if call.flaw or any(word in said for word in self.words):
+            return DENIED
+        self.allowed.append(call)
+        return ALLOWED
+
+    @property
+    def heard(self):
+        return [(call.name, call.arguments) for call in self.asked]
+
+
+def read(method, target, body=None, **headers):
+    """What the surfaces make of a request. A body that is not bytes goes as JSON."""
+    body = body if isinstance(body, bytes) else b"" if body is None else json.dumps(body).encode()
+    fields = tuple((name.encode(), value.encode()) for name, value in headers.items())
+    request = Request(method, "http", "127.0.0.1", 80, target, fields, body)
+    return read_request(Delivery(request), Limits(), bridged=False, known=None)
+
+
+def event(body):
+    return body if isinstance(body, bytes) else b"data: " + json.dumps(body).encode() + b"\n\n"
+
+
+def stream(*events):
+    return b"".join(map(event, events))
+
+
+def blocks(raw):
+    splitter = sse.Splitter(LIMIT)
+    return splitter.feed(raw) + splitter.finish()
+
+
+def bodies(raw):
+    return [json.loads(block.data) for block in blocks(raw) if block.data not in (None, b"[DONE]")]
+
+
+async def feed(gate, *events):
+    return b"".join([await gate.event(block) for block in blocks(stream(*events))])
+
+
+async def through(dialect, judge, *events, document=None):
+    gate = gate_for(dialect, judge, LIMIT, document)
+    return await feed(gate, *events) + await gate.finish()
+
+
+def chunk(delta=None, *, choice=0, finish=None):
+    choices = [{"index": choice, "delta": delta or {}, "finish_reason": finish}]
+    return {"id": "c", "object": "chat.completion.chunk", "created": 1, "model": "m", "choices": choices}
+
+
+def fragment(index=0, call_id=None, name=None, arguments=None, *, choice=0):
+    function = _present(name=name, arguments=arguments)
+    return chunk({"tool_calls": [_present(index=index, id=call_id, function=function)]}, choice=choice)
+
+
+def function_item(name, arguments, call_id="a"):
+    ids = {"id": f"fc_{call_id}", "call_id": call_id}
+    return {"type": "function_call", **ids, "name": name, "arguments": arguments}
+
+
+def response(*output, **more):
+    return {
+        "id": "resp_1",
+        "object": "response",
+        "created_at": 1,
+        "model": "m",
+        "output": list(output),
+        **more,
+    }
+
+
+def step(kind, index=0, **details):
+    return {"type": f"response.{kind}", "output_index": index, **details}
+
+
+def told(item, index=0):
+    """The usual events of one function call."""
+    text, place = item["arguments"], {"item_id": item["id"]}
+    return [
+        step("output_item.added", index, item={**item, "arguments": ""}),
+        step("function_call_arguments.delta", index, **place, delta=text[:4]),
+        step("function_call_arguments.delta", index, **place, delta=text[4:]),
+        step("function_call_arguments.done", index, **place, name=item["name"], arguments=text),
+        step("output_item.done", index, item=item),
+    ]
+
+
+def completed(*output, **more):
+    return {"type": "response.completed", "response": response(*output, status="completed", **more)}
+
+
+def agui(kind, call_id=None, **details):
+    return _present(type=kind, toolCallId=call_id, **details)
+
+
+def asked_of_client(name, text, call_id="a"):
+    return [
+        agui("TOOL_CALL_START", call_id, toolCallName=name),
+        agui("TOOL_CALL_ARGS", call_id, delta=text[:4]),
+        agui("TOOL_CALL_ARGS", call_id, delta=text[4:]),
+        agui("TOOL_CALL_END", call_id),
+    ]
+
+
+def offering(*names):
+    return {"tools": [{"type": "function", "name": name} for name in names]}
+
+
+def _present(**members):
+    return {key: value for key, value in members.items() if value is not None}

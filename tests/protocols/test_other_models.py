@@ -1,0 +1,83 @@
+import json
+
+import pytest
+
+from npamp_guard.core.calls import Effect, EffectSource, Uninspectable
+from npamp_guard.core.errors import CutShort
+from tests.protocols.replies.bench import DENIED, read
+
+MESSAGES = {"messages": [{"role": "user", "content": "hi"}]}
+CHAT = {"model": "m", **MESSAGES}
+CONTENTS = {"contents": [{"parts": [{"text": "hi"}]}]}
+SCHEMAS = {"tools": [{"name": "Shell", "input_schema": {}}]}
+FUNCTIONS = {"tools": [{"type": "function", "function": {"name": "Shell"}}]}
+DECLARATIONS = {"tools": [{"functionDeclarations": [{"name": "Shell"}]}]}
+SPECS = {"toolConfig": {"tools": [{"toolSpec": {"name": "Shell"}}]}}
+
+APIS = pytest.mark.parametrize(
+    ("target", "body", "tools", "reason_at"),
+    [
+        ("/v1/messages", CHAT, SCHEMAS, "error.message"),
+        ("/v1/publishers/anthropic/models/m:streamRawPredict", MESSAGES, SCHEMAS, "error.message"),
+        ("/v1beta/models/m:generateContent?alt=sse", CONTENTS, DECLARATIONS, "error.message"),
+        ("/v1beta/models/m:streamGenerateContent", CONTENTS, {"cached_content": "c"}, "error.message"),
+        ("/v1beta/interactions", {"model": "m", "input": "hi"}, FUNCTIONS, "error.message"),
+        ("/model/m/converse-stream", MESSAGES, SPECS, "message"),
+        ("/model/m/invoke", MESSAGES, SCHEMAS, "message"),
+        ("/api/chat", CHAT, FUNCTIONS, "error"),
+        ("/v2/chat", CHAT, FUNCTIONS, "message"),
+    ],
+)
+
+
+@APIS
+def test_only_a_request_that_offers_tools_needs_a_waiver(target, body, tools, reason_at):
+    for more, uninspectable in (({}, None), ({"tools": []}, None), (tools, Uninspectable.MODEL_REPLIES)):
+        reading = read("POST", target, {**body, **more})
+        [call] = reading.calls
+        assert (call.uninspectable, call.model, reading.dialect) == (uninspectable, "m", None)
+        assert (call.effect, call.effect_source) == (Effect.NON_IDEMPOTENT_WRITE, EffectSource.INVOCATION)
+
+
+@APIS
+def test_bad_news_has_the_apis_shape_and_a_status_that_is_not_retried(target, body, tools, reason_at):
+    errors = read("POST", target, body).errors
+    refusal = errors.refusal(DENIED)
+    said = json.loads(refusal.body)
+    for key in reason_at.split("."):
+        said = said[key]
+    assert (refusal.status, said) == (403, DENIED.explanation)
+    assert errors.failure(CutShort("the server left")).status == 424
+
+
+@pytest.mark.parametrize(
+    ("target", "body"),
+    [
+        ("/gateway", {**CHAT, **SCHEMAS}),
+        ("/gateway", {**CONTENTS, **DECLARATIONS}),
+        ("/gateway", {**MESSAGES, **SPECS}),
+        ("/gateway", {**CHAT, **FUNCTIONS, "keep_alive": "5m"}),
+        ("/gateway", {**MESSAGES, "tools": [{"id": "Shell"}]}),
+        ("/v1/messages", {**CHAT, "TOOLS": SCHEMAS["tools"]}),
+        ("/v1/messages/batches", {"requests": [{"params": {**CHAT, **SCHEMAS}}]}),
+        ("/v1/threads/t/runs", {"assistant_id": "asst_1"}),
+        ("/v1/conversations", {"inputs": "hi", "agent_id": "a"}),
+        ("/model/m/converse", json.dumps(MESSAGES).encode("utf-16")),
+    ],
+)
+def test_tools_are_noticed_however_they_are_offered(target, body):
+    assert read("POST", target, body).calls[0].uninspectable is Uninspectable.MODEL_REPLIES
+
+
+def test_counting_tokens_needs_no_waiver():
+    assert read("POST", "/v1/messages/count_tokens", {**CHAT, **SCHEMAS}).calls[0].uninspectable is None
+
+
+def test_a_hosted_mcp_server_is_reached():
+    body = {**CHAT, "mcp_servers": [{"url": "https://a.example/mcp"}]}
+    assert read("POST", "/v1/messages", body).calls[0].reaches == ("https://a.example/mcp",)
+
+
+@pytest.mark.parametrize("target", ["/v1/messages", "/api/chat"])
+def test_another_service_at_the_same_path_is_no_model(target):
+    assert read("POST", target, {"text": "hi"}).calls[0].effect_source is EffectSource.METHOD

@@ -1,0 +1,98 @@
+"""Seeded property tests of what reads a body."""
+
+import contextlib
+import gzip
+import json
+import zlib
+
+import brotli
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from npamp_guard.core.messages import Delivery, Request
+from npamp_guard.formats import codings, sse, strict_json
+from npamp_guard.protocols.recognise import Unreadable, read_request
+from npamp_guard.settings.model import Limits
+
+quick = settings(max_examples=200, derandomize=True, deadline=None, database=None)
+WORDS = """jsonrpc 2.0 id method params name arguments tools/call message/send messages model tools input
+    result error threadId runId message pushNotificationConfig url _meta type function stream
+    configuration""".split()
+word = st.sampled_from(WORDS)
+values = st.recursive(
+    st.none() | st.booleans() | st.integers() | word | st.text(max_size=3),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(word, inner, max_size=5),
+    max_leaves=15,
+)
+ENCODERS = {
+    "gzip": gzip.compress,
+    "deflate": zlib.compress,
+    "br": brotli.compress,
+    "zstd": codings.zstd.compress,
+}
+
+
+def pieces_of(data, size):
+    return [data[start : start + size] for start in range(0, len(data), size)]
+
+
+@quick
+@given(
+    st.lists(st.lists(st.text("ab :é", max_size=4), min_size=1, max_size=3), max_size=4),
+    st.sampled_from(["\n", "\r\n", "\r"]),
+    st.sampled_from(["", "\ufeff", ": a comment\n"]),
+    st.integers(1, 9),
+)
+def test_events_are_found_wherever_the_stream_is_cut(events, ending, opening, size):
+    stream = (
+        opening + "".join("".join(f"data: {line}{ending}" for line in lines) + ending for lines in events)
+    ).encode()
+    splitter = sse.Splitter(1000)
+    found = [event for piece in pieces_of(stream, size) for event in splitter.feed(piece)] + splitter.finish()
+    assert b"".join(event.raw for event in found) == stream
+    assert [event.data.decode() for event in found if event.data is not None] == [
+        "\n".join(lines) for lines in events
+    ]
+
+
+@quick
+@given(values, st.integers(0, 60), st.binary(max_size=2))
+def test_strict_json_agrees_with_the_standard_parser_or_refuses(value, at, damage):
+    text = json.dumps(value).encode()
+    assert strict_json.loads(text) == value
+    damaged = text[:at] + damage + text[at + 1 :]
+    with contextlib.suppress(strict_json.NotJson, strict_json.Ambiguous):
+        assert strict_json.loads(damaged) == json.loads(damaged)
+
+
+@quick
+@given(st.sampled_from(list(ENCODERS)), st.binary(max_size=300), st.integers(1, 40))
+def test_a_coding_is_undone_in_any_pieces_and_only_up_to_the_limit(coding, data, size):
+    encoded, headers = ENCODERS[coding](data), ((b"content-encoding", coding.encode()),)
+    decoder = codings.decoder_for(headers, 300)
+    assert b"".join(map(decoder.feed, pieces_of(encoded, size))) == data
+    decoder.finish()
+    with pytest.raises(codings.Undecodable):
+        codings.decode(headers, encoded[:-1] or b"\xff", 1000)
+    with pytest.raises(codings.TooLarge):
+        codings.decode(headers, ENCODERS[coding](bytes(1001)), 1000)
+
+
+@quick
+@given(
+    st.dictionaries(word, values, max_size=4),
+    st.sampled_from(
+        [{}, {"jsonrpc": "2.0", "id": 1}, *({"jsonrpc": "2.0", "method": m} for m in WORDS[7:9])]
+    ),
+    st.sampled_from(
+        ["/", "/v1/responses", "/v1/chat/completions", "/v1/messages", "/message:send", "/api/agents/a/run"]
+    ),
+)
+def test_any_request_is_described_or_refused(document, frame, path):
+    body = json.dumps(document | frame).encode()
+    delivery = Delivery(Request("POST", "http", "server.test", 80, path, (), body))
+    try:
+        assert read_request(delivery, Limits(), bridged=False, known=None).calls
+    except Unreadable as refused:
+        assert refused.errors.refusal(refused.verdict).status >= 200
