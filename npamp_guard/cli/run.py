@@ -19,7 +19,7 @@ from npamp_guard.net.credentials import Credentials
 from npamp_guard.proxy import launcher
 from npamp_guard.service import embedded
 from npamp_guard.service.basics import chosen_settings, open_services
-from npamp_guard.service.sides import Sides, open_sides
+from npamp_guard.service.guard import Guard, open_guard
 from npamp_guard.settings.model import Ingress, Outbound, Settings
 from npamp_guard.settings.values import Address
 
@@ -88,29 +88,25 @@ async def _run(settings: Settings, app: list[str], config: Path | None, paired: 
     async with open_services(settings, run_id=run_id, terminate=child.terminate) as services:
         services.evidence.subscribe(tally)
         launcher.embed(settings.folder)
-        async with open_sides(services) as sides:
-            await (sides.start_loopback_pair() if paired else sides.start_as_configured())
-            await sides.start_routes_about_itself()
-            if config is not None:
-                sides.follow_peers_in(config)
-            async with embedded.listening(sides, credentials):
-                roots = trust.write_bundle(
-                    sides.scratch / "roots.pem", settings.folder / trust.CA_CERTIFICATE
-                )
-                environment = proxied_environment(os.environ, _proxy_url(sides, credentials), roots)
-                if (status := child.start(app, env=environment)) is not None:
-                    return status
-                embedded.tune_process()
-                status = await child.status()
+        async with (
+            open_guard(services, config, loopback_pair=paired) as guard,
+            embedded.listening(guard, credentials),
+        ):
+            roots = trust.write_bundle(guard.scratch / "roots.pem", settings.folder / trust.CA_CERTIFICATE)
+            environment = proxied_environment(os.environ, _proxy_url(guard, credentials), roots)
+            if (status := child.start(app, env=environment)) is not None:
+                return status
+            embedded.tune_process()
+            status = await child.status()
         tally.summarise(services.evidence.path)
     return status
 
 
-def _proxy_url(sides: Sides, credentials: Credentials) -> str:
-    address = dict(sides.addresses)["ingress"]
+def _proxy_url(guard: Guard, credentials: Credentials) -> str:
+    address = guard.listeners.address("ingress")
     if not credentials.are_needed_at(address):
         return f"http://{address}"
-    name, password = sides.services.default_agent.replace(":", "-"), secrets.token_urlsafe()
+    name, password = guard.services.default_agent.replace(":", "-"), secrets.token_urlsafe()
     credentials.add(name, password)
     host = "127.0.0.1" if address.host == "0.0.0.0" else address.host
     return f"http://{quote(name, safe='')}:{password}@{Address(host, address.port)}"

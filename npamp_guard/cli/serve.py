@@ -13,7 +13,8 @@ from npamp_guard.net.credentials import Credentials
 from npamp_guard.proxy import launcher
 from npamp_guard.service import embedded, workers
 from npamp_guard.service.basics import open_services
-from npamp_guard.service.sides import Sides, open_sides
+from npamp_guard.service.guard import Guard, open_guard
+from npamp_guard.service.listeners import announce
 from npamp_guard.settings.load import load_settings
 from npamp_guard.settings.model import Settings
 
@@ -35,17 +36,17 @@ def command(
     )
     options.log_to_stderr(logging.INFO)
 
-    def work(settings: Settings, worker: int | None, on_ready: Callable[[Sides], None]) -> None:
+    def work(settings: Settings, worker: int | None, on_ready: Callable[[Guard], None]) -> None:
         embedded.run_loop(_serve(settings, config, worker, on_ready, verbose))
 
     if processes == 1:
-        work(settings, None, Sides.announce)
+        work(settings, None, lambda guard: announce(guard.listeners.bound))
     else:
         raise typer.Exit(workers.supervise(settings, processes, work))
 
 
 async def _serve(
-    settings: Settings, config: Path, worker: int | None, on_ready: Callable[[Sides], None], verbose: bool
+    settings: Settings, config: Path, worker: int | None, on_ready: Callable[[Guard], None], verbose: bool
 ) -> None:
     stop, shared = asyncio.Event(), worker is not None
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -55,11 +56,10 @@ async def _serve(
         if verbose:
             services.evidence.subscribe(print_decision)
         launcher.embed(settings.folder)
-        async with open_sides(services, reuse_port=shared) as sides:
-            await sides.start_as_configured()
-            await sides.start_routes_about_itself()
-            sides.follow_peers_in(config)
-            async with embedded.listening(sides, credentials, reuse_port=shared):
-                embedded.tune_process()
-                on_ready(sides)
-                await stop.wait()
+        async with (
+            open_guard(services, config, reuse_port=shared) as guard,
+            embedded.listening(guard, credentials, reuse_port=shared),
+        ):
+            embedded.tune_process()
+            on_ready(guard)
+            await stop.wait()

@@ -1,6 +1,5 @@
 """What every guard process needs, whatever it listens on: policy, state, evidence, and their upkeep."""
 
-import asyncio
 import contextlib
 import logging
 import os
@@ -13,13 +12,12 @@ from npamp_guard.engine.judge import Services
 from npamp_guard.evidence import Evidence
 from npamp_guard.identity import identity_for
 from npamp_guard.policy import Concern, PolicyFile, find_policy, mask_secrets
+from npamp_guard.service.chores import repeating
 from npamp_guard.settings.load import load_settings
 from npamp_guard.settings.model import Settings
 from npamp_guard.state import Catalogue, open_store
 
 log = logging.getLogger(__name__)
-
-UPKEEP_SECONDS = 0.5
 
 
 def chosen_settings(config: Path | None, policy: Path | None) -> Settings:
@@ -28,24 +26,6 @@ def chosen_settings(config: Path | None, policy: Path | None) -> Settings:
         return Settings(policy=find_policy(policy, Path.cwd(), os.environ).path)
     settings = load_settings(config)
     return settings.model_copy(update={"policy": policy.absolute()}) if policy else settings
-
-
-@contextlib.asynccontextmanager
-async def repeating(*chores: Callable[[], object]) -> AsyncIterator[None]:
-    async def repeat() -> None:
-        while True:
-            await asyncio.sleep(UPKEEP_SECONDS)
-            for chore in chores:
-                try:
-                    chore()
-                except Exception:
-                    log.exception("A periodic task failed")
-
-    task = asyncio.create_task(repeat())
-    try:
-        yield
-    finally:
-        task.cancel()
 
 
 @contextlib.asynccontextmanager

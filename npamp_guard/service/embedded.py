@@ -9,12 +9,11 @@ from typing import Any
 
 import uvloop
 
-from npamp_guard.core.calls import Side
 from npamp_guard.net.credentials import Credentials
 from npamp_guard.proxy import launcher
 from npamp_guard.proxy.addon import Interceptor
-from npamp_guard.service.sides import Sides
-from npamp_guard.settings.model import Ingress
+from npamp_guard.service.guard import Guard
+from npamp_guard.service.listeners import listeners_in
 from npamp_guard.settings.values import Address
 
 MAX_OPEN_FILES = 65536
@@ -45,34 +44,26 @@ def tune_process() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
 
 
-def listeners_in(section: Ingress) -> list[tuple[str, str, Address]]:
-    """Each one's name, mitmproxy mode and address. A section that names none gets the usual proxy."""
-    found = [("ingress", "regular", section.listen)] if section.listen else []
-    found += [("reverse", f"reverse:{entry.to}", entry.listen) for entry in section.reverse]
-    found += [("transparent", "transparent", section.transparent)] if section.transparent else []
-    return found or [("ingress", "regular", Address("127.0.0.1", 8080))]
-
-
 @contextlib.asynccontextmanager
 async def listening(
-    sides: Sides, credentials: Credentials, *, reuse_port: bool = False
+    guard: Guard, credentials: Credentials, *, reuse_port: bool = False
 ) -> AsyncIterator[None]:
     """On leaving, new connections are refused and calls in flight get `limits.drain_seconds` to finish."""
-    settings = sides.services.settings
+    settings = guard.services.settings
     servers: list[asyncio.Server] = []
     interceptor = None
     try:
-        if settings.ingress is not None:
-            interceptor = Interceptor(sides.pipelines[Side.INGRESS], credentials, settings.limits)
+        if settings.ingress is not None and guard.sides.ingress is not None:
+            interceptor = Interceptor(guard.sides.ingress.pipeline, credentials, settings.limits)
             launcher.install(interceptor)
-            sides.every_so_often(interceptor.sweep)
+            guard.chores.add(interceptor.sweep)
             for name, mode, address in listeners_in(settings.ingress):
                 servers.append(await launcher.listen(mode, address, reuse_port=reuse_port))
-                sides.listening(name, Address(address.host, servers[-1].sockets[0].getsockname()[1]))
+                guard.listeners.add(name, Address(address.host, servers[-1].sockets[0].getsockname()[1]))
         yield
     finally:
         for server in servers:
             server.close()
-        await sides.drain()
+        await guard.drain()
         if interceptor is not None:
             await interceptor.hang_up()

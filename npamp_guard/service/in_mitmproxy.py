@@ -8,8 +8,8 @@ from npamp_guard.core.calls import Side
 from npamp_guard.core.errors import InputError
 from npamp_guard.engine.pipeline import Pipeline
 from npamp_guard.service.basics import chosen_settings, open_services
-from npamp_guard.service.embedded import listeners_in
-from npamp_guard.service.sides import open_sides
+from npamp_guard.service.guard import open_guard
+from npamp_guard.service.listeners import Listeners, announce, listeners_in
 from npamp_guard.settings.model import Ingress, Settings
 from npamp_guard.settings.values import Address
 
@@ -34,17 +34,16 @@ class StockAssembly:
     async def open(
         self, settings: Settings, config: Path | None, listeners: list[Address]
     ) -> AsyncIterator[Pipeline | None]:
-        async with open_services(settings) as services, open_sides(services) as sides:
-            sides.has_other_addons = True
-            for address in listeners:
-                sides.listening("ingress", address)
-            await sides.start_as_configured()
-            await sides.start_routes_about_itself()
-            if config is not None:
-                sides.follow_peers_in(config)
+        known = Listeners()
+        for address in listeners:
+            known.add("ingress", address)
+        async with (
+            open_services(settings) as services,
+            open_guard(services, config, listeners=known, has_other_addons=True) as guard,
+        ):
             if listeners or settings.ingress is None:  # else mitmproxy could not bind, and has said so
-                sides.announce()
+                announce(known.bound)
             try:
-                yield sides.pipelines.get(Side.INGRESS)
+                yield guard.sides.ingress.pipeline if guard.sides.ingress else None
             finally:
-                await sides.drain()
+                await guard.drain()

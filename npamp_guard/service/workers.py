@@ -13,8 +13,8 @@ from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 
 from npamp_guard.core.errors import CannotListen, InputError
-from npamp_guard.service.embedded import listeners_in
-from npamp_guard.service.sides import Sides, ready_line
+from npamp_guard.service.guard import Guard
+from npamp_guard.service.listeners import Bound, announce, listeners_in
 from npamp_guard.settings.model import Settings
 from npamp_guard.settings.values import Address
 
@@ -23,8 +23,7 @@ log = logging.getLogger(__name__)
 MAX_WORKERS = 256
 RESTART_SECONDS = 1.0
 
-type Work = Callable[[Settings, int, Callable[[Sides], None]], None]
-type Addresses = list[tuple[str, Address]]
+type Work = Callable[[Settings, int, Callable[[Guard], None]], None]
 
 
 def supervise(settings: Settings, count: int, work: Work) -> int:
@@ -37,7 +36,7 @@ def supervise(settings: Settings, count: int, work: Work) -> int:
             # One at a time: the first makes the CA, the key and the database for the rest.
             if not all(pool.start(worker) for worker in range(count)):
                 return 0 if pool.stopping else 2
-            print(ready_line(pool.addresses), file=sys.stderr, flush=True)
+            announce(pool.addresses)
             pool.keep_running()
             return 0
         finally:
@@ -47,7 +46,7 @@ def supervise(settings: Settings, count: int, work: Work) -> int:
 
 class _Pool:
     def __init__(self, settings: Settings, work: Work) -> None:
-        self.addresses: Addresses = []
+        self.addresses: Bound = ()
         self.stopping = False
         self._settings = settings
         self._work = work
@@ -62,7 +61,7 @@ class _Pool:
         self._processes[worker].start()
         tell.close()
         try:
-            addresses: Addresses = hear.recv()
+            addresses: Bound = hear.recv()
         except EOFError:
             return False
         finally:
@@ -98,12 +97,12 @@ class _Pool:
             if os.getppid() != parent:
                 signal.raise_signal(signal.SIGTERM)
 
-        def on_ready(sides: Sides) -> None:
+        def on_ready(guard: Guard) -> None:
             for name, address in self.addresses if worker else ():
                 if name in ("console", "health"):
-                    sides.listening(name, address)
-            sides.every_so_often(stop_if_orphaned)
-            tell.send(sides.addresses)
+                    guard.listeners.add(name, address)
+            guard.chores.add(stop_if_orphaned)
+            tell.send(guard.listeners.bound)
 
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, signal.SIG_DFL)

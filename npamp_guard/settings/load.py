@@ -35,7 +35,22 @@ class _Loader(yaml.SafeLoader):
 
 
 def load_settings(path: Path) -> Settings:
-    root, values = _read(path)
+    return parse_settings(path, read_settings(path))
+
+
+def read_settings(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    if len(data) > MAX_FILE_BYTES:
+        raise InputError(f"{path}: is larger than {MAX_FILE_BYTES} bytes")
+    return data
+
+
+def parse_settings(path: Path, data: bytes) -> Settings:
+    root, values = _parse_yaml(path, data)
     # A key with nothing after it is as good as absent, unless its presence is what it says.
     values = _without_blanks(values) | {k: {} for k in _SECTIONS_THAT_MAY_BE_BARE if values.get(k, 0) is None}
     try:
@@ -48,19 +63,13 @@ def load_settings(path: Path) -> Settings:
     return settings
 
 
-def _read(path: Path) -> tuple[yaml.Node, dict[Any, Any]]:
+def _parse_yaml(path: Path, data: bytes) -> tuple[yaml.Node, dict[Any, Any]]:
     try:
-        with path.open("rb") as file:
-            data = file.read(MAX_FILE_BYTES + 1)
-        if len(data) > MAX_FILE_BYTES:
-            raise InputError(f"{path}: is larger than {MAX_FILE_BYTES} bytes")
         loader = _Loader(data)
         root = loader.get_single_node()
         if not isinstance(root, yaml.MappingNode):
             raise InputError(f"{path}:1: expected keys and values, such as `policy: WARD.md`")
         return root, loader.construct_document(root)
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         hint = next((f" ({advice})" for sign, advice in _HINTS.items() if sign in str(error)), "")

@@ -1,0 +1,59 @@
+"""Follow the lists of peers in the configuration file. Its other keys take effect at the next start."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+from npamp_guard.core.errors import InputError
+from npamp_guard.settings.load import parse_settings, read_settings
+from npamp_guard.settings.model import Settings
+from npamp_guard.settings.peers import AdmittedPeer, DialledPeer
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, slots=True)
+class Peers:
+    dialled: tuple[DialledPeer, ...]
+    admitted: tuple[AdmittedPeer, ...]
+
+    @classmethod
+    def of(cls, settings: Settings) -> "Peers":
+        ingress, egress = settings.ingress, settings.egress
+        return cls(ingress.peers if ingress else (), egress.peers if egress else ())
+
+    def put_into(self, settings: Settings) -> Settings:
+        ingress = settings.ingress and settings.ingress.model_copy(update={"peers": self.dialled})
+        egress = settings.egress and settings.egress.model_copy(update={"peers": self.admitted})
+        return settings.model_copy(update={"ingress": ingress, "egress": egress})
+
+
+class PeerFile:
+    """The last good peers in a file. `current` is a new object after each edit."""
+
+    def __init__(self, path: Path, settings: Settings) -> None:
+        self.path = path
+        self.current = Peers.of(settings)
+        self._is_pipe = not path.is_file()  # as `-c <(…)` gives, which can be read only once
+        self._handled: bytes | None = None  # so that an edit made while the guard started is found
+        self._problem = ""
+
+    def refresh(self) -> None:
+        """Only a mistake in the file ends the attempts at one edit. Any other failure is tried again."""
+        try:
+            if not self._is_pipe and (data := read_settings(self.path)) != self._handled:
+                self._take(data)
+        except InputError as error:
+            if self._problem != (problem := str(error)):
+                log.error("The peers stay as they were, because the configuration is broken: %s", error)
+            self._problem = problem
+
+    def _take(self, data: bytes) -> None:
+        try:
+            peers = Peers.of(parse_settings(self.path, data))
+        except InputError:
+            self._handled = data
+            raise
+        if self._handled is not None or peers != self.current:
+            self.current = peers
+        self._handled, self._problem = data, ""
