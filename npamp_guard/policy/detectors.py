@@ -148,6 +148,7 @@ DETECTORS = (
         nhs.is_valid,
     ),
 )
+DETECTED_CLASSES = tuple(dict.fromkeys(name for detector in DETECTORS for name in detector.classes))
 # Where a value could hide from the patterns: percent escapes, odd spaces, invisible or wide characters.
 _DISGUISED = (
     r"%[0-9A-Fa-f]{2}|\d\+\d{4}\+|[\x{a0}\x{ad}\x{2007}-\x{2013}\x{202f}\x{2060}\x{feff}\x{ff0d}-\x{ff5a}]"

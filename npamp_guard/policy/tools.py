@@ -99,7 +99,11 @@ class Tool:
     @property
     def effect_varies(self) -> bool:
         """With its arguments: an HTTP method, or the kind of patch."""
-        return self.capability == HTTP or self.name == "apply_patch_call"
+        return self.capability == HTTP or self.capability_varies
+
+    @property
+    def capability_varies(self) -> bool:
+        return self.name == "apply_patch_call"
 
 
 def words_of(name: str) -> list[str]:

@@ -44,8 +44,14 @@ def replay(policy: Policy, calls: Iterable[PastCall]) -> Iterator[Replayed]:
         elif past.record["policy"] == policy.digest:
             yield Replayed(past, Verdict(past.decision, verdict.effect, rule, past.record["reason"]))
         else:
-            masked = needs != "url" and "arguments" in past.record.get("altered", ())
-            yield Replayed(past, None, _MASKED if masked else _WHY_NOT[needs])
+            yield Replayed(past, None, _why_not(past, needs))
+
+
+def _why_not(past: PastCall, needs: str) -> str:
+    altered = past.record.get("altered", ())
+    if needs in ("arguments", "content") and "arguments" in altered:
+        return _MASKED
+    return _WHY_NOT.get(needs, f"its `{needs}` is {'masked' if needs in altered else 'not'} in the log")
 
 
 class Row(NamedTuple):

@@ -1,8 +1,8 @@
 """Which sections a WARD.md has, which keys each takes, and policy that was written in the wrong place."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from enum import StrEnum
 
 from npamp_guard.policy.document.markdown import Line, Part, split_document
 from npamp_guard.policy.document.prose import Entry, entries, group
@@ -14,55 +14,20 @@ from npamp_guard.policy.problems import Concern, Notice, Place, PolicyError, nea
 FORMAT_VERSION = "1.0"
 
 
-class Title(StrEnum):
-    FILESYSTEM = "Filesystem"
-    NETWORK = "Network"
-    CAPABILITIES = "Capabilities"
-    DATA = "Data Boundaries"
-    LIMITS = "Behavioral Limits"
-    SPENDING = "Spending Limits"
-    MULTI_AGENT = "Multi-Agent"
-    COMPLIANCE = "Compliance"
-    VERIFICATION = "Verification"
-    THREATS = "Threat Model"
-    INCIDENTS = "Incident Response"
-    EFFECTS = "X-Effects"
+@dataclass(frozen=True, slots=True, eq=False)
+class Heading:
+    """A section as it is written: its title, its keys, and other titles that it goes by."""
+
+    title: str
+    keys: Keys
+    aliases: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        return self.title
 
 
-_MAIN_TITLES = {squashed(title): title for title in Title}
-_TITLES = _MAIN_TITLES | {
-    "tools": Title.CAPABILITIES,
-    "egress": Title.DATA,
-    "behavioral": Title.LIMITS,
-    "limits": Title.LIMITS,
-    "attestation": Title.VERIFICATION,
-    "onviolation": Title.INCIDENTS,
-}
-KEYS: dict[Title, Keys] = {
-    Title.FILESYSTEM: keys("allow", "deny", "default"),
-    Title.NETWORK: keys("allow", "deny", "default", "model_jurisdictions modelJurisdictions"),
-    Title.CAPABILITIES: keys("allow", "deny", "requireApproval require_approval", "default"),
-    Title.DATA: keys("egressAllow egress_allow allow", "egressDeny egress_deny deny", "redact"),
-    Title.LIMITS: keys(
-        "maxIterations max_iterations",
-        "maxRuntimeSeconds max_runtime_seconds",
-        "maxCostUSD max_cost_usd",
-        "maxTokens max_tokens",
-        "maxToolCalls max_tool_calls",
-        "maxExternalServices max_external_services",
-    ),
-    Title.SPENDING: {},
-    Title.MULTI_AGENT: keys("isolation", "maxSemanticDrift max_semantic_drift", "trustChain trust_chain"),
-    Title.COMPLIANCE: keys("frameworks", "backend"),
-    Title.VERIFICATION: keys("required", "backend", "blockchain", "frequency", "attestor"),
-    Title.THREATS: keys("inScope in_scope", "outOfScope out_of_scope"),
-    Title.INCIDENTS: keys("onViolation on_violation", "severityThreshold severity_threshold"),
-    Title.EFFECTS: keys(
-        *("read_only", "idempotent_write", "non_idempotent_write", "destructive", "unlabeled unlabelled"),
-        *("labels", "rules", "rates", "waivers", "distrust_hints", "hide_denied_tools"),
-        "tool_mappings toolMappings",
-    ),
-}
+type _Titles = dict[str, Heading]  # by each squashed spelling
+
 _SPENDING = keys("spending_limits spendingLimits")  # may stand anywhere
 _FRONT_MATTER = keys("ward", "agent", "name", "description")
 _DECISIVE = ("allow", "deny", "default")
@@ -82,19 +47,21 @@ class Section:
 @dataclass(slots=True)
 class Outline:
     agent: str | None = None
-    sections: dict[Title, Section] = field(default_factory=dict)
+    sections: dict[Heading, Section] = field(default_factory=dict)
     spending: list[Value] = field(default_factory=list)
     notices: list[Notice] = field(default_factory=list)
 
 
-def read_outline(text: str, file: str) -> Outline:
+def read_outline(text: str, file: str, headings: Sequence[Heading]) -> Outline:
     outline = Outline()
+    titles = {squashed(heading.title): heading for heading in headings}
+    titles |= {squashed(alias): heading for heading in headings for alias in heading.aliases}
     front_matter, parts = split_document(text, file)
-    _read_front_matter(front_matter or [], Place(file, 1), outline)
-    for part in _sections(parts):
-        title = _TITLES.get(squashed(part.title)) if part.level == 2 else None
+    _read_front_matter(front_matter or [], Place(file, 1), outline, titles)
+    for part in _sections(parts, titles):
+        title = titles.get(squashed(part.title)) if part.level == 2 else None
         if title is None:
-            _read_unknown(part, outline)
+            _read_unknown(part, outline, titles)
         elif earlier := outline.sections.get(title):
             raise PolicyError(part.place, f"{title} also began on line {earlier.place.line}; merge the two")
         else:
@@ -110,31 +77,32 @@ def read_outline(text: str, file: str) -> Outline:
     return outline
 
 
-def _sections(parts: list[Part]) -> list[Part]:
+def _sections(parts: list[Part], titles: _Titles) -> list[Part]:
     """A heading of another level stays in its section, unless it looks like a section itself."""
     sections = parts[:1]
     for part in parts[1:]:
-        current = _TITLES.get(squashed(sections[-1].title))
-        if part.level == 2 or _was_meant_as_a_section(part, current):
+        current = titles.get(squashed(sections[-1].title))
+        if part.level == 2 or _was_meant_as_a_section(part, current, titles):
             sections.append(part)
         else:
             sections[-1].lines.extend(part.lines)
             sections[-1].fences.extend(part.fences)
     for section in sections:
         for line in section.lines:
-            if re.match(r"##\w", line.text) and (title := _TITLES.get(squashed(line.text))):
+            if re.match(r"##\w", line.text) and (title := titles.get(squashed(line.text))):
                 raise PolicyError(line.place, f"a heading needs a space: `## {title}`")
     return sections
 
 
-def _was_meant_as_a_section(part: Part, current: Title | None) -> bool:
+def _was_meant_as_a_section(part: Part, current: Heading | None, titles: _Titles) -> bool:
     """`### Network` above a key was. `# network`, or any such line in the middle of a list, is a comment."""
     first = next((line.text.lstrip() for line in part.lines if line.text.strip()), "")
-    names_another = _MAIN_TITLES.get(squashed(part.title), current) is not current
+    named = titles.get(squashed(part.title))
+    names_another = named not in (None, current) and squashed(str(named)) == squashed(part.title)
     return names_another and part.title[:1].isupper() and not first.startswith("-")
 
 
-def _read_front_matter(lines: list[Line], start: Place, outline: Outline) -> None:
+def _read_front_matter(lines: list[Line], start: Place, outline: Outline, titles: _Titles) -> None:
     given: dict[str, Value] = {}
     for entry in group(_dedented(lines)):
         if entry.key in ("ward", "agent"):
@@ -142,7 +110,7 @@ def _read_front_matter(lines: list[Line], start: Place, outline: Outline) -> Non
         elif entry.key in _SPENDING:
             outline.spending += read_entry(entry).items()
         elif entry.key and entry.key not in _FRONT_MATTER:
-            _refuse_stray(entry, None)
+            _refuse_stray(entry, titles)
             if meant := nearest(entry.key, _FRONT_MATTER, likeness=0.75):
                 raise PolicyError(
                     entry.head.place, f"unknown key {quoted(entry.key)}; did you mean `{meant}`?"
@@ -160,8 +128,8 @@ def _read_front_matter(lines: list[Line], start: Place, outline: Outline) -> Non
         outline.agent = given["agent"].text()
 
 
-def _read_section(part: Part, title: Title, outline: Outline) -> Section:
-    known = {**KEYS[title], **_SPENDING}
+def _read_section(part: Part, title: Heading, outline: Outline) -> Section:
+    known = {**title.keys, **_SPENDING}
     fences = [fence for fence in part.fences if fence.is_yaml]
     if len(fences) > 1:
         raise PolicyError(fences[1].place, f"{title} has a second yaml block; move its lines into the first")
@@ -175,7 +143,7 @@ def _read_section(part: Part, title: Title, outline: Outline) -> Section:
     else:
         fenced = [line for fence in part.fences for line in _dedented(fence.lines)]
         lines = sorted(_dedented(part.lines) + fenced, key=lambda line: line.place)
-    if title is Title.EFFECTS:
+    if _is_extension(title.title):  # the guard's own sections are real YAML
         if not fences:
             lines = [line for entry in entries(lines, known) for line in (entry.head, *entry.body)]
         members = read_yaml(lines, part.place).members()
@@ -183,17 +151,21 @@ def _read_section(part: Part, title: Title, outline: Outline) -> Section:
         members = {}
         for entry in entries(lines, known):
             add_member(members, read_entry(entry))
-    fields = Value(part.place, title, members).fields(known)
+    fields = Value(part.place, title.title, members).fields(known)
     if spending := fields.pop("spending_limits", None):
         outline.spending += spending.items()
     return Section(part.place, fields)
 
 
-def _read_unknown(part: Part, outline: Outline) -> None:
+def _is_extension(title: str) -> bool:
+    return title.lower().startswith("x-")
+
+
+def _read_unknown(part: Part, outline: Outline, titles: _Titles) -> None:
     name = squashed(part.title)
-    meant = next((title for spelling, title in _TITLES.items() if spelling in name), None)
-    meant = _TITLES.get(nearest(name, _TITLES) or "", meant)
-    is_extension = part.title.lower().startswith("x-") and meant is not Title.EFFECTS
+    meant = next((title for spelling, title in titles.items() if spelling in name), None)
+    meant = titles.get(nearest(name, titles) or "", meant)
+    is_extension = _is_extension(part.title) and not (meant and _is_extension(meant.title))
     blocks = [part.lines] + [
         fence.lines
         for fence in part.fences
@@ -204,18 +176,20 @@ def _read_unknown(part: Part, outline: Outline) -> None:
         if entry.key in _SPENDING:
             outline.spending += read_entry(entry).items()
         elif not is_extension:
-            _refuse_stray(entry, meant, part)
+            _refuse_stray(entry, titles, meant, part)
 
 
-def _refuse_stray(entry: Entry, meant: Title | None, part: Part | None = None) -> None:
-    owners = [title for title in Title if entry.key in KEYS[title]]
+def _refuse_stray(
+    entry: Entry, titles: _Titles, meant: Heading | None = None, part: Part | None = None
+) -> None:
+    owners = [title for title in dict.fromkeys(titles.values()) if entry.key in title.keys]
     is_rule = entry.holds_data and (
         entry.key.lower() in _DECISIVE or meant in owners or (owners and entry.key not in _EVERYDAY_WORDS)
     )
     is_item = re.match(r"\s*- (read|write|execute|delete|list|url): *[\"'/~*]", entry.head.text)
     if not (entry.key in _DECISIVE or is_rule or is_item):
         return
-    heading = f"`## {meant or (owners[0] if len(owners) == 1 else Title.CAPABILITIES)}`"
+    heading = f"`## {meant or (owners[0] if len(owners) == 1 else 'Capabilities')}`"
     if part and part.level and meant:
         problem = f"this heading starts no section, so `{entry.key.strip()}` below it would do nothing"
         raise PolicyError(part.place, f"{problem}; did you mean {heading}?")

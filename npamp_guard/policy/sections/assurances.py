@@ -2,8 +2,15 @@
 
 from collections.abc import Iterator
 
-from npamp_guard.policy.document.outline import Section
+from npamp_guard.policy.document.outline import Heading, Section
+from npamp_guard.policy.document.values import keys
 from npamp_guard.policy.problems import Concern, Notice, nearest, quoted
+
+VERIFICATION = Heading(
+    "Verification", keys("required", "backend", "blockchain", "frequency", "attestor"), ("Attestation",)
+)
+COMPLIANCE = Heading("Compliance", keys("frameworks", "backend"))
+THREAT_MODEL = Heading("Threat Model", keys("inScope in_scope", "outOfScope out_of_scope"))
 
 _FRAMEWORKS = ("soc2", "hipaa", "pci-dss", "iso27001", "gdpr", "ccpa", "fedramp", "nist-csf")
 _BLOCKCHAINS = {name: name for name in ("solana", "ethereum", "polygon", "none")}

@@ -1,22 +1,32 @@
 """The Data Boundaries section: what may not leave, and what is taken out first."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass
 from typing import Any
 
-from npamp_guard.core.calls import Call, Decision, Severity
+from npamp_guard.core.calls import Call, Decision, Origin, Protocol, Severity
 from npamp_guard.core.text import printable
-from npamp_guard.policy.detectors import DETECTORS, Detector, Finding, Scanner, Search, replaced
-from npamp_guard.policy.document.outline import Section
+from npamp_guard.policy.detectors import (
+    DETECTED_CLASSES,
+    DETECTORS,
+    Detector,
+    Finding,
+    Scanner,
+    Search,
+    replaced,
+)
+from npamp_guard.policy.document.outline import Heading, Section
 from npamp_guard.policy.document.values import Value, keys
 from npamp_guard.policy.footprint import Unreadable
 from npamp_guard.policy.masking import mask_secrets, shown, undisguised
 from npamp_guard.policy.problems import Concern, Notice, Place, nearest, quoted
+from npamp_guard.policy.sections.base import Case, Context, PolicySection
+from npamp_guard.policy.sections.matching import MATCHED_FIELDS
 from npamp_guard.policy.sections.rulings import Ruling, stricter
+from npamp_guard.policy.tools import FILE_CAPABILITIES, SHELL
 from npamp_guard.policy.urls import BadUrl, parse_url
 
-DETECTED_CLASSES = tuple(dict.fromkeys(name for detector in DETECTORS for name in detector.classes))
 _CLASSES = ("public", "internal", "confidential", *DETECTED_CLASSES)
 _ALIASES = {"secrets": "secret", "credential": "credentials"}
 
@@ -65,8 +75,15 @@ class _Treatment:
     replacement: str | None = None
 
 
-class Boundaries:
-    def __init__(self, section: Section) -> None:
+class Boundaries(PolicySection):
+    heading = Heading(
+        "Data Boundaries",
+        keys("egressAllow egress_allow allow", "egressDeny egress_deny deny", "redact"),
+        ("Egress",),
+    )
+
+    def __init__(self, section: Section, context: Context) -> None:
+        self._waivers = context.waivers
         allowed = {_class_of(item): item.place for item in section.items("egressAllow")}
         self._denied = {_class_of(item): item.place for item in section.items("egressDeny")}
         self._redacted = dict(_read_redaction(item) for item in section.items("redact"))
@@ -84,7 +101,7 @@ class Boundaries:
             return _Treatment(detector.classes[0], min(self._allowed.values()), "unlisted", replacement)
         return _Treatment(redacted, self._redacted[redacted][1], "redact", replacement) if redacted else None
 
-    def suspects(self, content: Any, url: str = "") -> bool:
+    def _suspects(self, content: Any, url: str = "") -> bool:
         """One pass over all the text. Most calls end here."""
         if isinstance(content, str):
             texts = [content]
@@ -95,7 +112,32 @@ class Boundaries:
             texts.append(url)
         return bool(self._scanner.suspects(": ".join(texts)))
 
-    def judge(self, departure: Departure, call: Call) -> Ruling | None:
+    def reads(self, case: Case) -> Set[str]:
+        if case.call.origin is Origin.SERVER:
+            return {"origin"}
+        return MATCHED_FIELDS | {"arguments", "content", "url", "http_method", "reaches"}
+
+    def _departure(self, case: Case, content: object) -> Departure:
+        call = case.call
+        return Departure(
+            content,
+            call.url if call.http_method else "",
+            case.destinations,
+            self._waivers.detectors_for(case.facts),
+            # The app runs a local tool with the arguments that the model gave. An MCP call comes past again.
+            can_redact=call.origin is Origin.APP
+            or bool(call.server and case.tool and case.tool.effect is None),
+            signs_in=call.protocol == Protocol.HTTP and call.tool is None and is_token_request(content),
+        )
+
+    def judge(self, case: Case) -> Ruling | None:
+        call = case.call
+        if call.origin is Origin.SERVER or (call.origin is Origin.MODEL and _stays_on_the_machine(case)):
+            return None
+        content = call.arguments if call.origin is Origin.MODEL else call.content
+        if not self._suspects(content, call.url if call.http_method else ""):
+            return None
+        departure = self._departure(case, content)
         inspection = _Inspection(self._scanner, self._treatments, departure)
         inspection.cleaned(departure.content, ())
         if "?" in departure.url or "%" in departure.url:
@@ -107,7 +149,10 @@ class Boundaries:
             ruling = stricter(ruling, _refusal(detector, self._treatments[detector], path, call))
         return ruling
 
-    def redact(self, departure: Departure) -> Redaction | None:
+    def redact(self, case: Case) -> Redaction | None:
+        if not self._suspects(case.call.content):
+            return None
+        departure = self._departure(case, case.call.content)
         inspection = _Inspection(self._scanner, self._treatments, departure)
         try:
             content = inspection.cleaned(departure.content, ())
@@ -202,6 +247,14 @@ class _Inspection:
             return _are_issuers([self._departure.url], detector)
         is_header = _AUTHORIZATION_FIELD.fullmatch(key) or _AUTHORIZATION_OPTION.search(before)
         return bool(is_header) and _are_issuers(self._departure.destinations, detector)
+
+
+def _stays_on_the_machine(case: Case) -> bool:
+    if case.tool is None or case.footprint is None or case.call.server or case.footprint.unreadable:
+        return False
+    if case.tool.capability == SHELL:
+        return not case.footprint.may_send
+    return case.tool.capability in FILE_CAPABILITIES and not any(each.certain for each in case.footprint.urls)
 
 
 def is_token_request(content: Any) -> bool:

@@ -1,15 +1,17 @@
 """The Capabilities section."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from dataclasses import dataclass
 from functools import lru_cache
 
 from npamp_guard.core.calls import Decision
-from npamp_guard.policy.document.outline import Section
+from npamp_guard.policy.document.outline import Heading, Section
+from npamp_guard.policy.document.values import keys
 from npamp_guard.policy.globs import PatternSet, glob_regex, has_wildcard, pattern_in, samples
 from npamp_guard.policy.limits import REMEMBERED_ANSWERS
 from npamp_guard.policy.masking import shown
 from npamp_guard.policy.problems import Concern, Notice, Place, nearest, quoted
+from npamp_guard.policy.sections.base import Case, Context, PolicySection
 from npamp_guard.policy.sections.rulings import Default, Ruling, by_deny_rule
 from npamp_guard.policy.tools import CAPABILITIES
 
@@ -24,13 +26,17 @@ class _Entry:
 
 
 @dataclass(frozen=True, slots=True)
-class Standing:
+class _Standing:
     objection: Ruling | None = None
     named: bool = False  # by an entry other than a bare `*`, which vouches for no tool in particular
 
 
-class Capabilities:
-    def __init__(self, section: Section) -> None:
+class Capabilities(PolicySection):
+    heading = Heading(
+        "Capabilities", keys("allow", "deny", "requireApproval require_approval", "default"), ("Tools",)
+    )
+
+    def __init__(self, section: Section, context: Context) -> None:
         self._entries = [
             _Entry(decision, pattern_in(item, item.name()), item.place)
             for key, decision in _LISTS.items()
@@ -39,24 +45,39 @@ class Capabilities:
         self._implicit_allow = "default" not in section.fields and not section.items("allow")
         self._default = Default.of(section, Decision.ALLOW if self._implicit_allow else Decision.DENY)
         self._matcher = PatternSet((glob_regex(entry.written.casefold()), entry) for entry in self._entries)
-        self.standing = lru_cache(REMEMBERED_ANSWERS)(self._standing)
+        self._remembered = lru_cache(REMEMBERED_ANSWERS)(self._look_up)
 
-    def _standing(self, written: str, name: str, capability: str) -> Standing:
+    def judge(self, case: Case) -> Ruling | None:
+        return self._standing(case).objection
+
+    def reads(self, case: Case) -> Set[str]:
+        return {"tool", "arguments"} if case.tool and case.tool.capability_varies else {"tool"}
+
+    def names(self, case: Case) -> bool:
+        """Whether an entry names the tool, which is consent to its being destructive."""
+        return self._standing(case).named
+
+    def _standing(self, case: Case) -> _Standing:
+        if case.tool is None:
+            return _Standing()
+        return self._remembered(case.call.tool or "", case.tool.name, case.tool.capability)
+
+    def _look_up(self, written: str, name: str, capability: str) -> _Standing:
         matches = self._matcher.matching(name) + (
             self._matcher.matching(capability) if capability != name else []
         )
         entry = max(matches, key=lambda each: each.decision, default=None)
         named = any(each.written.strip("*") for each in matches)
         if (entry or self._default).decision is Decision.ALLOW:
-            return Standing(named=named)
+            return _Standing(named=named)
         what = f"The tool {shown(written)}" + (f" ({capability})" if capability != name else "")
         if entry is None:
-            return Standing(self._default.ruling("capabilities", what, shown(f"- {written}")))
+            return _Standing(self._default.ruling("capabilities", what, shown(f"- {written}")))
         if entry.decision is Decision.DENY:
-            return Standing(by_deny_rule("capabilities", what, quoted(entry.written), entry.place))
+            return _Standing(by_deny_rule("capabilities", what, quoted(entry.written), entry.place))
         reason = f"{what} needs a person's approval."
         remedy = f"Move {quoted(entry.written)} at {entry.place} to `allow` to stop asking."
-        return Standing(Ruling(entry.decision, "capabilities.require_approval", reason, remedy), named)
+        return _Standing(Ruling(entry.decision, "capabilities.require_approval", reason, remedy), named)
 
     def notices(self) -> Iterator[Notice]:
         if self._implicit_allow:

@@ -8,7 +8,11 @@ from npamp_guard.policy.document.values import Value
 from npamp_guard.policy.limits import MAX_CONDITION_CHARS
 from npamp_guard.policy.problems import quoted, suggestion
 
-VARIABLES = ("args", "tool", "method", "protocol", "server", "agent", "model", "effect")
+# Each variable, and the field of `Call` that it comes from.
+VARIABLES = {
+    "args": "arguments",
+    **{name: name for name in ("tool", "method", "protocol", "server", "agent", "model", "effect")},
+}
 _TYPE_NAMES = ("int", "uint", "double", "bool", "string", "bytes", "list", "map", "type", "null_type")
 _BOUND_BY_MACRO = re.compile(r"\.\s*(?:all|exists|exists_one|existsOne|map|filter)\s*\(\s*(\w+)\s*,")
 _SELECTED_ARGUMENT = re.compile(r"\bargs\.(\w+)")
@@ -42,14 +46,14 @@ class Condition:
             if name[0].isalpha() and name not in _FUNCTIONS:
                 raise value.error(f"CEL has no function {quoted(name)}; {suggestion(name, _FUNCTIONS)}")
         self._variables = [name for name in self._program.variables() if name in VARIABLES]
-        self.reads_arguments = "args" in self._variables
+        self.reads = frozenset(VARIABLES[name] for name in self._variables)
         # Handing CEL a value copies it, so it is given only the arguments that the source selects.
         self._selected = None if _ARGS_AS_A_WHOLE.search(source) else set(_SELECTED_ARGUMENT.findall(source))
         self._spellings = set(re.findall(r"""[.'"](\w+)""", source))
         self._arguments = {name.casefold() for name in self._spellings}
 
     def holds(self, facts: dict[str, Any]) -> bool:
-        if self.reads_arguments:
+        if "arguments" in self.reads:
             self._refuse_twins(arguments := facts["args"])
             if self._selected is not None and isinstance(arguments, dict):
                 facts = facts | {

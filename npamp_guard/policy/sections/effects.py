@@ -1,15 +1,15 @@
 """X-Effects: what effect a call has, and what becomes of calls with that effect."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass
 
 from npamp_guard.core.calls import Call, Decision, Effect, EffectSource, Severity
-from npamp_guard.policy.document.outline import Section
+from npamp_guard.policy.document.outline import Heading, Section
 from npamp_guard.policy.document.values import Value, keys
 from npamp_guard.policy.masking import shown
 from npamp_guard.policy.problems import Concern, Notice, Place, quoted
 from npamp_guard.policy.sections.conditions import Condition, Undecidable
-from npamp_guard.policy.sections.matching import EFFECTS, Facts, Match, MatchIndex, read_match
+from npamp_guard.policy.sections.matching import EFFECTS, MATCHED_FIELDS, Facts, Match, MatchIndex, read_match
 from npamp_guard.policy.sections.rulings import DECISIONS, Ruling
 
 _WHY_DESTRUCTIVE = {
@@ -41,6 +41,15 @@ class _Rule:
 
 
 class Effects:
+    heading = Heading(
+        "X-Effects",
+        keys(
+            *EFFECTS,
+            *("unlabeled unlabelled", "labels", "rules", "rates", "waivers"),
+            *("distrust_hints", "hide_denied_tools", "tool_mappings toolMappings"),
+        ),
+    )
+
     def __init__(self, section: Section) -> None:
         fields = section.fields
         self._where = f"at {section.place}" if fields else f"of {section.place.file}"
@@ -103,11 +112,12 @@ class Effects:
             else self._refusal(call, facts.effect, why, decision)
         )
 
-    def reads_arguments(self, facts: Facts) -> bool:
+    def reads(self, facts: Facts) -> Set[str]:
+        """As `PolicySection.reads`."""
         rules = self._rule_index.matching(facts)
         if any(rule.condition is None and rule.ruling.decision is Decision.DENY for rule in rules):
-            return False
-        return any(rule.condition and rule.condition.reads_arguments for rule in rules)
+            return MATCHED_FIELDS
+        return MATCHED_FIELDS.union(*(rule.condition.reads for rule in rules if rule.condition))
 
     def always_denies(self, facts: Facts, *, named: bool) -> bool:
         for rule in self._rule_index.matching(facts):

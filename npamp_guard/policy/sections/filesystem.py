@@ -2,19 +2,20 @@
 
 import re
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from dataclasses import dataclass
 
 from npamp_guard.core.calls import Decision, Severity
-from npamp_guard.policy.document.outline import Section
+from npamp_guard.policy.document.outline import Heading, Section
 from npamp_guard.policy.document.values import Value, keys
 from npamp_guard.policy.footprint import FileAccess, Operation, Unreadable
 from npamp_guard.policy.globs import PatternSet, pattern_in, samples
 from npamp_guard.policy.limits import MAX_WILDCARD_PATHS
 from npamp_guard.policy.masking import shown
-from npamp_guard.policy.paths import Anchors, PathPattern
+from npamp_guard.policy.paths import PathPattern
 from npamp_guard.policy.problems import Concern, Notice, Place, quoted
-from npamp_guard.policy.sections.rulings import Default, Ruling, by_deny_rule
+from npamp_guard.policy.sections.base import Case, Context, PolicySection
+from npamp_guard.policy.sections.rulings import Default, Ruling, by_deny_rule, stricter, unreadable
 
 _OPERATIONS = {str(operation): operation for operation in Operation}
 _DOING = dict(zip(Operation, ("Reading", "Writing", "Executing", "Deleting", "Listing"), strict=True))
@@ -39,12 +40,14 @@ class _Rule:
         return quoted(f"{self.operation}: {self.written}")
 
 
-class Filesystem:
-    def __init__(self, section: Section, anchors: Anchors) -> None:
+class Filesystem(PolicySection):
+    heading = Heading("Filesystem", keys("allow", "deny", "default"))
+
+    def __init__(self, section: Section, context: Context) -> None:
         self._place = section.place
         self._default = Default.of(section, Decision.DENY)
         self._rules = [
-            _Rule(key == "deny", operation, written, anchors.pattern(written), item.place)
+            _Rule(key == "deny", operation, written, context.anchors.pattern(written), item.place)
             for key in ("deny", "allow")
             for item in section.items(key)
             for operation, written in _read_rule(item)
@@ -58,7 +61,15 @@ class Filesystem:
         by_stem = sorted((rule for rule in self._rules if rule.denies), key=lambda rule: rule.pattern.stem)
         self._denials = {each: [rule for rule in by_stem if rule.operation is each] for each in Operation}
 
-    def judge(self, accesses: list[FileAccess]) -> Ruling | None:
+    def judge(self, case: Case) -> Ruling | None:
+        if case.footprint is None:
+            return None
+        return stricter(self._judge_files(case.footprint.files), unreadable(case.footprint.unreadable))
+
+    def reads(self, case: Case) -> Set[str]:
+        return {"tool", "arguments"} if case.footprint else set()
+
+    def _judge_files(self, accesses: list[FileAccess]) -> Ruling | None:
         unmatched = None
         wildcards = 0
         for access in accesses:

@@ -2,9 +2,15 @@
 
 from npamp_guard.core.calls import Severity
 from npamp_guard.policy.allowances import ActionKind, IncidentAction, IncidentPlan
-from npamp_guard.policy.document.outline import Section
+from npamp_guard.policy.document.outline import Heading, Section
 from npamp_guard.policy.document.values import keys
 from npamp_guard.policy.problems import Concern, Notice
+
+INCIDENT_RESPONSE = Heading(
+    "Incident Response",
+    keys("onViolation on_violation", "severityThreshold severity_threshold"),
+    ("On Violation",),
+)
 
 _SEVERITIES = {str(severity): severity for severity in Severity}
 # What each action becomes here, and what is lost on the way.

@@ -7,12 +7,11 @@ from typing import NamedTuple
 
 from npamp_guard.core.calls import A2A_1_0_NAMES, Call, Effect, Protocol
 from npamp_guard.policy.document.values import Value, keys
-from npamp_guard.policy.globs import PatternSet, glob_regex, has_wildcard, pattern_in
+from npamp_guard.policy.globs import BadPattern, PatternSet, glob_regex, has_wildcard, pattern_in
 from npamp_guard.policy.limits import REMEMBERED_ANSWERS
 from npamp_guard.policy.problems import nearest, quoted
-from npamp_guard.policy.sections.network import patterns_in
 from npamp_guard.policy.tools import Tool
-from npamp_guard.policy.urls import BadUrl, parse_url
+from npamp_guard.policy.urls import BadUrl, UrlPattern, parse_pattern, parse_url
 
 EFFECTS = {str(effect): effect for effect in Effect}
 _CLOSED_FIELDS = {
@@ -34,7 +33,7 @@ _IN_NAME = r"[^\x03\x04]"
 class Facts(NamedTuple):
     """All of a call that `match` can see."""
 
-    protocol: Protocol
+    protocol: str
     method: str
     tool: str | None
     capability: str | None
@@ -46,6 +45,23 @@ class Facts(NamedTuple):
     def of(cls, call: Call, tool: Tool | None, effect: Effect) -> "Facts":
         name, capability = (tool.name, tool.capability) if tool else (None, None)
         return cls(call.protocol, call.method, name, capability, call.server, call.agent, effect)
+
+
+# The fields of `Call` that `Facts` come from.
+MATCHED_FIELDS = frozenset(
+    (
+        "protocol",
+        "method",
+        "tool",
+        "server",
+        "agent",
+        "effect",
+        "effect_source",
+        "origin",
+        "claimed",
+        "unlabeled",
+    )
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,6 +103,13 @@ def _regexes(field: str, item: Value, denies: bool) -> Iterator[str]:
             yield each.regex(widened=denies)
 
 
+def patterns_in(value: Value, text: str, *, widened: bool) -> list[UrlPattern]:
+    try:
+        return parse_pattern(text, widened=widened)
+    except BadPattern as problem:
+        raise value.error(str(problem)) from None
+
+
 def _refuse_near_miss(item: Value, method: str) -> None:
     """Any method may be named, but one that is a letter away from a usual one would match nothing."""
     meant = nearest(method, _USUAL_METHODS, likeness=0.88)
@@ -109,7 +132,7 @@ def _subjects(field: str, facts: Facts) -> list[str]:
         case "tool":
             return [] if facts.tool is None else [_unmarked(facts.tool), f"{_CAPABILITY}{facts.capability}"]
         case "method":
-            other = _A2A_OTHER_NAME.get(facts.method) if facts.protocol is Protocol.A2A else None
+            other = _A2A_OTHER_NAME.get(facts.method) if facts.protocol == Protocol.A2A else None
             return [_unmarked(name) for name in (facts.method, other) if name is not None]
         case "server" if facts.server.startswith("stdio:"):
             return [_LOCAL + facts.server]

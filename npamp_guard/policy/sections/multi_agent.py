@@ -1,14 +1,15 @@
 """The Multi-Agent section: who may call this agent, and whom it may call."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 
-from npamp_guard.core.calls import Call, Decision, EffectSource, Protocol, Severity
-from npamp_guard.policy.document.outline import Section
+from npamp_guard.core.calls import Decision, EffectSource, Protocol, Severity
+from npamp_guard.policy.document.outline import Heading, Section
 from npamp_guard.policy.document.values import Value, keys
 from npamp_guard.policy.globs import PatternSet, glob_regex, pattern_in
 from npamp_guard.policy.masking import shown
 from npamp_guard.policy.problems import Concern, Notice
-from npamp_guard.policy.sections.network import patterns_in
+from npamp_guard.policy.sections.base import Case, Context, PolicySection
+from npamp_guard.policy.sections.matching import patterns_in
 from npamp_guard.policy.sections.rulings import Ruling
 from npamp_guard.policy.urls import BadUrl, UrlPatterns, parse_url
 
@@ -33,9 +34,13 @@ class _Agents:
         return bool(self._names.matching(name))
 
 
-class MultiAgent:
-    def __init__(self, section: Section, agent: str | None) -> None:
-        self._agent = agent
+class MultiAgent(PolicySection):
+    heading = Heading(
+        "Multi-Agent", keys("isolation", "maxSemanticDrift max_semantic_drift", "trustChain trust_chain")
+    )
+
+    def __init__(self, section: Section, context: Context) -> None:
+        self._agent = context.agent
         self._fields = fields = section.fields
         chain = fields["trustChain"].fields(keys("upstream", "downstream")) if "trustChain" in fields else {}
         self._upstream = _Agents(chain["upstream"]) if "upstream" in chain else None
@@ -44,7 +49,11 @@ class MultiAgent:
         if "maxSemanticDrift" in fields and fields["maxSemanticDrift"].number() > 1:
             raise fields["maxSemanticDrift"].error("the drift is a number from 0 to 1")
 
-    def judge(self, call: Call) -> Ruling | None:
+    def reads(self, case: Case) -> Set[str]:
+        return {"caller", "callee", "server", "protocol", "effect_source"}
+
+    def judge(self, case: Case) -> Ruling | None:
+        call = case.call
         calls_this_agent = call.callee is not None and call.callee == self._agent
         if self._upstream:
             if call.caller is None and calls_this_agent:

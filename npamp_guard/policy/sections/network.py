@@ -1,20 +1,22 @@
 """The Network section."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from dataclasses import dataclass
 from functools import lru_cache
 from http import HTTPMethod
 
-from npamp_guard.core.calls import Decision, Severity
-from npamp_guard.policy.document.outline import Section
+from npamp_guard.core.calls import Call, Decision, Severity
+from npamp_guard.policy.document.outline import Heading, Section
 from npamp_guard.policy.document.values import Value, keys
-from npamp_guard.policy.globs import BadPattern, PatternSet
+from npamp_guard.policy.globs import PatternSet
 from npamp_guard.policy.limits import MAX_PATTERN_CHARS, REMEMBERED_ANSWERS
 from npamp_guard.policy.masking import shown
 from npamp_guard.policy.problems import Concern, Notice, Place, quoted
-from npamp_guard.policy.sections.rulings import Default, Ruling, by_deny_rule
-from npamp_guard.policy.urls import BadUrl, Url, UrlPattern, parse_pattern, parse_url
+from npamp_guard.policy.sections.base import Case, Context, PolicySection
+from npamp_guard.policy.sections.matching import patterns_in
+from npamp_guard.policy.sections.rulings import Default, Ruling, by_deny_rule, stricter, unreadable
+from npamp_guard.policy.urls import BadUrl, Url, UrlPattern, parse_url
 
 _WEBDAV = ("PROPFIND", "PROPPATCH", "MKCOL", "COPY", "MOVE", "LOCK", "UNLOCK", "REPORT", "SEARCH")
 _METHODS = {str(method): str(method) for method in (*HTTPMethod, *_WEBDAV, "QUERY", "PURGE")}
@@ -38,8 +40,10 @@ class _Rule:
         )
 
 
-class Network:
-    def __init__(self, section: Section) -> None:
+class Network(PolicySection):
+    heading = Heading("Network", keys("allow", "deny", "default", "model_jurisdictions modelJurisdictions"))
+
+    def __init__(self, section: Section, context: Context) -> None:
         self._default = Default.of(section, Decision.DENY)
         self._rules = [
             rule
@@ -48,14 +52,39 @@ class Network:
             for rule in _read_rule(item, key == "deny")
         ]
         self._matcher = PatternSet((rule.pattern.regex(widened=rule.denies), rule) for rule in self._rules)
-        self.reads_queries = any(rule.pattern.query is not None for rule in self._rules)
+        self._reads_queries = any(rule.pattern.query is not None for rule in self._rules)
         self._jurisdictions = section.fields.get("model_jurisdictions")
         if self._jurisdictions:
             for listed in self._jurisdictions.fields(keys("allow", "deny")).values():
                 listed.items()
         self._remembered = lru_cache(REMEMBERED_ANSWERS)(self._judge)
 
-    def judge(self, url: str, method: str, certain: bool = True) -> Ruling | None:
+    def judge(self, case: Case) -> Ruling | None:
+        ruling = self._judge_request(case.call)
+        if case.footprint is None:
+            return ruling
+        for access in case.footprint.urls:
+            ruling = stricter(ruling, found := self._judge_url(*access))
+            if found and found.decision is Decision.DENY:
+                break
+        return stricter(ruling, unreadable(case.footprint.unreadable))
+
+    def reads(self, case: Case) -> Set[str]:
+        # `server` is `url` without its query.
+        fields = {"http_method", "reaches", "url" if self._reads_queries else "server"}
+        ruling = self._judge_request(case.call)
+        is_settled = ruling is not None and ruling.decision is Decision.DENY
+        return fields if is_settled or case.footprint is None else {*fields, "tool", "arguments"}
+
+    def _judge_request(self, call: Call) -> Ruling | None:
+        ruling = None
+        if call.http_method and not call.url.startswith("stdio:"):
+            ruling = self._judge_url(call.url, call.http_method)
+        for url in call.reaches:
+            ruling = stricter(ruling, self._judge_url(url, "POST"))
+        return ruling
+
+    def _judge_url(self, url: str, method: str, certain: bool = True) -> Ruling | None:
         is_short = len(url) + len(method) <= MAX_PATTERN_CHARS
         return (self._remembered if is_short else self._judge)(url, method, certain)
 
@@ -106,13 +135,6 @@ class Network:
             if has_methods and other.denies >= rule.denies and all(other in each for each in others):
                 return other
         return rule
-
-
-def patterns_in(value: Value, text: str, *, widened: bool) -> list[UrlPattern]:
-    try:
-        return parse_pattern(text, widened=widened)
-    except BadPattern as problem:
-        raise value.error(str(problem)) from None
 
 
 def _read_rule(item: Value, denies: bool) -> list[_Rule]:

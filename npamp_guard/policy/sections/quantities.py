@@ -15,7 +15,7 @@ from npamp_guard.policy.allowances import (
     Window,
     amount_usd,
 )
-from npamp_guard.policy.document.outline import Section
+from npamp_guard.policy.document.outline import Heading, Section
 from npamp_guard.policy.document.values import Value, keys
 from npamp_guard.policy.problems import Concern, Notice
 from npamp_guard.policy.sections.effects import require_unique
@@ -31,6 +31,11 @@ _LIMITS: tuple[tuple[str, str, Callable[[Value], float], Severity], ...] = (
     ("maxTokens", "max_tokens", Value.count, Severity.MEDIUM),
     ("maxCostUSD", "max_cost_usd", Value.number, Severity.CRITICAL),
 )
+BEHAVIORAL_LIMITS = Heading(
+    "Behavioral Limits", keys(*(f"{key} {name}" for key, name, _, _ in _LIMITS)), ("Behavioral", "Limits")
+)
+SPENDING_LIMITS = Heading("Spending Limits", {})  # its one key may stand in any section
+
 _SPENDING_KEYS = keys("window", "budget", "on_exceeded onExceeded", "label", "scope")
 _BUDGET_KEYS = keys("usd", "tokens", "tool_calls toolCalls", "tools")
 _TOOL_BUDGET_KEYS = keys("max_calls maxCalls", "max_amount_usd maxAmountUSD")

@@ -24,6 +24,13 @@ def stricter(first: Ruling | None, second: Ruling | None) -> Ruling | None:
     return first
 
 
+def unreadable(why: str | None) -> Ruling | None:
+    if why is None:
+        return None
+    reason = f"The call cannot be checked against the policy, because {why}."
+    return Ruling(Decision.DENY, "policy.unreadable", reason, "Write it more simply, or in several calls.")
+
+
 def by_deny_rule(section: str, what: str, rule: str, place: Place) -> Ruling:
     reason = f"{what} is denied by the rule {rule}."
     return Ruling(

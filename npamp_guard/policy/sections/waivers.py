@@ -1,18 +1,16 @@
 """X-Effects' `waivers`: where the operator accepts what the guard would otherwise refuse."""
 
 from npamp_guard.core.calls import Call, Decision, Uninspectable
-from npamp_guard.policy.detectors import DETECTORS
+from npamp_guard.policy.detectors import DETECTED_CLASSES, DETECTORS
 from npamp_guard.policy.document.outline import Section
 from npamp_guard.policy.document.values import Value, keys
 from npamp_guard.policy.masking import shown
-from npamp_guard.policy.sections.boundaries import DETECTED_CLASSES
-from npamp_guard.policy.sections.matching import Facts, MatchIndex, read_match
-from npamp_guard.policy.sections.network import patterns_in
+from npamp_guard.policy.sections.matching import Facts, MatchIndex, patterns_in, read_match
 from npamp_guard.policy.sections.rulings import Ruling
 from npamp_guard.policy.urls import BadUrl, UrlPatterns, parse_url
 
 _WAIVABLE = {name: name for name in (*(detector.name for detector in DETECTORS), *DETECTED_CLASSES)}
-_BLINDNESS = {
+_UNINSPECTABLE = {
     Uninspectable.WEBSOCKET: ("websockets", "The guard cannot judge the messages of this WebSocket."),
     Uninspectable.MODEL_REPLIES: (
         "model_replies",
@@ -27,7 +25,7 @@ class Waivers:
         fields = given.fields(keys("websockets", "model_replies", "data", "verification")) if given else {}
         waivers = Section(section.place, fields)
         self._where = str(given.place) if given else section.place.file
-        self._urls = {kind: _read_urls(waivers.items(key)) for kind, (key, _) in _BLINDNESS.items()}
+        self._urls = {kind: _read_urls(waivers.items(key)) for kind, (key, _) in _UNINSPECTABLE.items()}
         entries = (
             item.fields(keys("match", "detectors"), ("match", "detectors")) for item in waivers.items("data")
         )
@@ -46,7 +44,7 @@ class Waivers:
     def judge(self, call: Call) -> Ruling | None:
         if call.uninspectable is None or self._urls[call.uninspectable].covers(call.url):
             return None
-        key, reason = _BLINDNESS[call.uninspectable]
+        key, reason = _UNINSPECTABLE[call.uninspectable]
         try:
             pattern = parse_url(call.url.partition("?")[0]).origin + "/**"
         except BadUrl:

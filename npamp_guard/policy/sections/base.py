@@ -1,0 +1,66 @@
+"""What every section that judges calls has in common. `sections/registry.py` lists them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Set
+from dataclasses import dataclass
+from typing import ClassVar
+
+from npamp_guard.core.calls import Call
+from npamp_guard.policy.document.outline import Heading, Section
+from npamp_guard.policy.footprint import Footprint
+from npamp_guard.policy.paths import Anchors
+from npamp_guard.policy.problems import Notice
+from npamp_guard.policy.sections.matching import Facts
+from npamp_guard.policy.sections.rulings import Ruling
+from npamp_guard.policy.sections.waivers import Waivers
+from npamp_guard.policy.tools import Tool
+
+
+@dataclass(frozen=True, slots=True)
+class Context:
+    """What a section may need from the rest of its policy."""
+
+    anchors: Anchors
+    agent: str | None
+    waivers: Waivers
+
+
+@dataclass(slots=True)
+class Case:
+    """A call, and what the policy has worked out about it."""
+
+    call: Call
+    tool: Tool | None
+    footprint: Footprint | None  # from `call.arguments`; None if they can name no path or URL
+    facts: Facts
+    why_destructive: str  # a clause for the refusal, when nobody has said what the call does
+
+    @property
+    def destinations(self) -> list[str]:
+        """The URLs that the call asks its receiver to contact."""
+        urls = self.footprint.urls if self.footprint else []
+        return [*self.call.reaches, *(access.url for access in urls if access.certain)]
+
+
+class PolicySection(ABC):
+    """A section can object to a call. It can never allow what another refuses."""
+
+    heading: ClassVar[Heading]
+
+    @abstractmethod
+    def __init__(self, section: Section, context: Context) -> None: ...
+
+    @abstractmethod
+    def judge(self, case: Case) -> Ruling | None:
+        """The objection, if there is one. May raise `Unreadable`, which denies the call."""
+
+    @abstractmethod
+    def reads(self, case: Case) -> Set[str]:
+        """The fields of `Call` that could change this section's ruling on this call.
+
+        An audit log leaves some fields out, and masks others. `replay` gives no verdict that rests on one.
+        """
+
+    @abstractmethod
+    def notices(self) -> Iterable[Notice]:
+        """What `check` tells the author."""
