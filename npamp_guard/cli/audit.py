@@ -14,7 +14,8 @@ from npamp_guard.core.calls import Decision, Effect, Protocol, Side
 from npamp_guard.core.errors import InputError
 from npamp_guard.core.text import printable
 from npamp_guard.evidence import Outcome, Record, chain
-from npamp_guard.evidence.reading import ChainReader, chains_at
+from npamp_guard.evidence.log_files import chains_at
+from npamp_guard.evidence.reading import ChainReader
 from npamp_guard.evidence.selection import Selection
 from npamp_guard.evidence.verify import Broken, Intact, read_head_file, verify
 from npamp_guard.evidence.wording import call_text, outcome_text, verdict_text

@@ -20,8 +20,13 @@ ROTATE_AGAIN_SECONDS = 60  # after a rotation has failed
 CACHE_ENTRIES = 2048
 
 # Reading it.
+FILES_SEARCHED = 10_000  # for a chain's older files: beside the log, and again in the folders beside it
+TAIL_BYTES = 4 << 20  # of a file's end, searched for the record that the next file continues
 OPEN_CALLS = 20_000  # decisions remembered until their outcome is read
-WATERFALL_CALLS = 10_000
+ALIKE_CALLS = 200  # that look the same, and all await their next sighting
+WATERFALL_CALLS = 10_000  # the latest of a run, that `trace` draws
+SLOWEST_CALLS = 20  # of the earlier ones, that are drawn as well
+PAUSE_MS = 30_000  # with no call under way, beyond which a waterfall's axis skips ahead
 
 # Telemetry.
 LABEL_VALUES = 200  # of one label that traffic can choose

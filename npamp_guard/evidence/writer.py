@@ -20,6 +20,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from npamp_guard.core.errors import InputError
 from npamp_guard.evidence import chain, limits
 from npamp_guard.evidence.chain import GENESIS, Entry, Head
+from npamp_guard.evidence.log_files import moved_log
 
 logger = logging.getLogger(__name__)
 
@@ -264,6 +265,10 @@ class AuditLog:
     def _begin_file(self, moved_to: str | None) -> None:
         self._size = 0
         try:
+            if self._head == GENESIS and (rotated := moved_log(self.path)):  # while no guard ran
+                self._head = rotated[1]
+                self._checkpoint("continue", rotated[0].path.name)
+                return
             if self._head == GENESIS:
                 self._checkpoint("start")
                 return
