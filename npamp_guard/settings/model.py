@@ -98,8 +98,37 @@ class Outbound(Section):
     internal: tuple[str, ...] = ()  # link-local addresses and own listeners that may be reached
 
 
+class Approver(Section):
+    name: Annotated[str, Field(min_length=1, max_length=200)]
+    token: Secret | None = None  # without one, they sign in through the front proxy
+
+
+class FrontProxy(Section):
+    """A reverse proxy that signs people in, and names them in a header."""
+
+    user_header: Annotated[str, Field(pattern=r"^[\w-]+$")] = "X-Forwarded-User"
+    secret: Secret  # it sends this in X-Npamp-Proxy-Secret, since any local process could send a name
+
+
 class Console(Section):
     listen: Listen = Address("127.0.0.1", 0)
+    url: HttpUrl | None = None  # where people open it, if that is not `listen`
+    approvers: tuple[Approver, ...] = ()
+    front_proxy: FrontProxy | None = None
+
+    @model_validator(mode="after")
+    def _everyone_can_sign_in(self) -> Self:
+        for approver in self.approvers:
+            if approver.token is None and self.front_proxy is None:
+                raise ValueError(
+                    f"the approver {approver.name} needs a `token`, as there is no `front_proxy`"
+                )
+        return self
+
+    @property
+    def secrets(self) -> list[Secret]:
+        tokens = [approver.token for approver in self.approvers if approver.token]
+        return [*tokens, self.front_proxy.secret] if self.front_proxy else tokens
 
     @field_validator("listen")
     @classmethod

@@ -4,13 +4,15 @@ from npamp_guard.settings.model import Settings
 from npamp_guard.state.catalogue import Catalogue, KnownTool, PinnedTool
 from npamp_guard.state.sqlite import SqliteStore
 from npamp_guard.state.store import Charge, StateUnavailable, Store, key
-from npamp_guard.state.waiting import Answer, HeldCall, WaitingRoom, operator_name
+from npamp_guard.state.waiting import Answer, Ending, HeldCall, How, WaitingRoom, operator_name
 
 __all__ = [
     "Answer",
     "Catalogue",
     "Charge",
+    "Ending",
     "HeldCall",
+    "How",
     "KnownTool",
     "PinnedTool",
     "StateUnavailable",

@@ -9,15 +9,19 @@ import json
 import os
 import time
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
+from enum import StrEnum
 
 from npamp_guard.state.limits import LEASE_SECONDS
 from npamp_guard.state.store import Store, key
 
-_CALLS = key("held")  # id → HeldCall
+_CALLS = key("held")  # id → the fields of a HeldCall that every version has
+_DETAILS = key("held details")  # id → the rest. Apart, because 0.1.0 fails on a field that it does not know
 _ANSWERS = key("answers")  # id → Answer, or _UNANSWERED
 _UNANSWERED = ""
 _LITTER_SECONDS = 60  # past its deadline, after which a dead guard's entry is removed
+_ENDING_SECONDS = 3600  # for which a console can still say how a hold ended
+_CONSOLE = key("console")
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +42,30 @@ class HeldCall:
     reason: str
     arguments: str  # indented JSON, with secrets masked
     omitted: int  # characters cut from the end of `arguments`
+    # A field that is added goes below, with a default. The console and `approvals` show it by its name.
+    http_method: str = ""
+    url: str = ""  # with its query, and secrets masked
+    description: str = ""  # of the tool, in its server's or its app's words
+
+
+_NAMES = [field.name for field in fields(HeldCall)]
+_FIRST_NAMES = _NAMES[: _NAMES.index("omitted") + 1]
+
+
+class How(StrEnum):
+    APPROVED = "approved"
+    DENIED = "denied"
+    TIMED_OUT = "timed_out"
+    WITHDRAWN = "withdrawn"  # its caller left
+    STOPPED = "stopped"  # its guard did
+
+
+@dataclass(frozen=True, slots=True)
+class Ending:
+    """What became of a hold, in the words of the guard that held it."""
+
+    how: str
+    by: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,12 +91,35 @@ class WaitingRoom:
 
     async def enter(self, call: HeldCall) -> None:
         await self.renew_lease(call.holder)
-        await self._store.swap(
-            {}, {(_CALLS, call.id): json.dumps(asdict(call)), (_ANSWERS, call.id): _UNANSWERED}
-        )
+        details = asdict(call)
+        first = {name: details.pop(name) for name in _FIRST_NAMES}
+        cells = {_CALLS: json.dumps(first), _DETAILS: json.dumps(details), _ANSWERS: _UNANSWERED}
+        await self._store.swap({}, {(table, call.id): text for table, text in cells.items()})
+
+    async def close_answers(self, id_: str) -> Answer | None:
+        """Take no more answers for this call. One that was accepted before counts."""
+        cell = (_ANSWERS, id_)
+        if await self._store.swap({cell: _UNANSWERED}, {cell: None}):
+            return None
+        return (await self.answers([id_])).get(id_)
+
+    async def note_ending(self, id_: str, ending: Ending) -> None:
+        await self._store.put_note(key("ended", id_), json.dumps(asdict(ending)), _ENDING_SECONDS)
+
+    async def endings(self, ids: Sequence[str]) -> dict[str, Ending]:
+        notes = await self._store.get_notes([key("ended", id_) for id_ in ids])
+        return {id_: Ending(**json.loads(note)) for id_, note in zip(ids, notes, strict=True) if note}
+
+    async def advertise_console(self, url: str, seconds: float) -> None:
+        """So that a guard in another process can link to it."""
+        await self._store.put_note(_CONSOLE, url, seconds)
+
+    async def console_url(self) -> str | None:
+        return (await self._store.get_notes([_CONSOLE]))[0] or None
 
     async def leave(self, ids: Sequence[str]) -> None:
-        await self._store.swap({}, {(table, id_): None for id_ in ids for table in (_CALLS, _ANSWERS)})
+        tables = (_CALLS, _DETAILS, _ANSWERS)
+        await self._store.swap({}, {(table, id_): None for id_ in ids for table in tables})
 
     async def answers(self, ids: Sequence[str]) -> dict[str, Answer]:
         found = await self._store.read(_ANSWERS, ids)
@@ -89,8 +140,10 @@ class WaitingRoom:
         return None
 
     async def _still_waiting(self, stored: dict[str, str]) -> list[HeldCall]:
+        details = await self._store.read(_DETAILS, list(stored))
         calls = sorted(
-            (HeldCall(**json.loads(text)) for text in stored.values()), key=lambda call: call.since
+            (_held_call(text, details.get(id_, "{}")) for id_, text in stored.items()),
+            key=lambda call: call.since,
         )
         leases = await self._store.get_notes([key("holder", call.holder) for call in calls])
         long_ago = time.time() - _LITTER_SECONDS
@@ -102,3 +155,9 @@ class WaitingRoom:
             for call, lease in zip(calls, leases, strict=True)
             if lease and answers.get(call.id) == _UNANSWERED
         ]
+
+
+def _held_call(first: str, details: str) -> HeldCall:
+    """A newer guard may have stored fields that this one does not know."""
+    stored = json.loads(details) | json.loads(first)
+    return HeldCall(**{name: stored[name] for name in _NAMES if name in stored})
