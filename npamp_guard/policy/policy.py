@@ -10,6 +10,7 @@ from npamp_guard.policy.footprint import Footprint, Operation, Unreadable
 from npamp_guard.policy.limits import MAX_NAME_CHARS, MAX_URL_CHARS
 from npamp_guard.policy.paths import Anchors
 from npamp_guard.policy.problems import Place
+from npamp_guard.policy.raw_tcp import is_tcp_call
 from npamp_guard.policy.sections import assurances, quantities
 from npamp_guard.policy.sections.base import Case, Context, PolicySection
 from npamp_guard.policy.sections.boundaries import Boundaries, Redaction
@@ -18,6 +19,7 @@ from npamp_guard.policy.sections.effects import Effects
 from npamp_guard.policy.sections.filesystem import Filesystem
 from npamp_guard.policy.sections.incidents import INCIDENT_RESPONSE, read_incident_plan
 from npamp_guard.policy.sections.matching import Facts
+from npamp_guard.policy.sections.network import Network
 from npamp_guard.policy.sections.registry import SECTIONS
 from npamp_guard.policy.sections.rulings import Ruling, stricter, unreadable
 from npamp_guard.policy.sections.waivers import Waivers
@@ -61,7 +63,7 @@ class Policy:
         context = Context(anchors, self.agent, self._waivers)
         self._sections = [kind(given[kind.heading], context) for kind in SECTIONS if kind.heading in given]
         self._capabilities = self._section(Capabilities)
-        self._filesystem = self._section(Filesystem)
+        self.filesystem = self._section(Filesystem)
         self._boundaries = self._section(Boundaries)
         self.hides_tools = (
             "hide_denied_tools" in extension.fields and extension.fields["hide_denied_tools"].flag()
@@ -90,6 +92,10 @@ class Policy:
         """Pure. Content is judged as it will be once `redact` has been applied."""
         if _is_too_long(call):
             return _verdict(_TOO_LONG, Effect.DESTRUCTIVE)
+        if is_tcp_call(call):
+            network = self._section(Network)
+            denied = network.deny_rule_for(call.url) if network else None
+            return _verdict(denied or self._waivers.judge_tcp(call.url), call.effect)
         case = self._open(call, traced=True)
         return _verdict(self._rule_on(case), case.facts.effect)
 
@@ -213,7 +219,7 @@ class Policy:
                 Operation.WRITE,
                 Operation.DELETE,
             )
-            if changes_policy and not (self._filesystem and self._filesystem.allows_by_name(file)):
+            if changes_policy and not (self.filesystem and self.filesystem.allows_by_name(file)):
                 reason = "The call would change the policy itself, which needs a person's approval."
                 remedy = (
                     f"To stop asking, allow `{file.operation}` for that exact path in the Filesystem section."

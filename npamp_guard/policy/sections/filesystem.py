@@ -29,7 +29,7 @@ _REMARK = re.compile(r"\s//(\s|\Z)|\*\*\s")
 
 
 @dataclass(frozen=True, slots=True)
-class _Rule:
+class FileRule:
     denies: bool
     operation: Operation
     written: str
@@ -46,19 +46,20 @@ class Filesystem(PolicySection):
     def __init__(self, section: Section, context: Context) -> None:
         self._place = section.place
         self._default = Default.of(section, Decision.DENY)
-        self._rules = [
-            _Rule(key == "deny", operation, written, context.anchors.pattern(written), item.place)
+        self.denies_by_default = self._default.decision is Decision.DENY
+        self.rules = [
+            FileRule(key == "deny", operation, written, context.anchors.pattern(written), item.place)
             for key in ("deny", "allow")
             for item in section.items(key)
             for operation, written in _read_rule(item)
         ]
         self._matchers = {
             operation: PatternSet(
-                (rule.pattern.regex, rule) for rule in self._rules if rule.operation is operation
+                (rule.pattern.regex, rule) for rule in self.rules if rule.operation is operation
             )
             for operation in Operation
         }
-        by_stem = sorted((rule for rule in self._rules if rule.denies), key=lambda rule: rule.pattern.stem)
+        by_stem = sorted((rule for rule in self.rules if rule.denies), key=lambda rule: rule.pattern.stem)
         self._denials = {each: [rule for rule in by_stem if rule.operation is each] for each in Operation}
 
     def judge(self, case: Case) -> Ruling | None:
@@ -98,7 +99,7 @@ class Filesystem(PolicySection):
     def allows_by_name(self, access: FileAccess) -> bool:
         return any(not rule.pattern.wild for rule in self._matchers[access.operation].matching(access.path))
 
-    def _denial_within(self, access: FileAccess) -> _Rule | None:
+    def _denial_within(self, access: FileAccess) -> FileRule | None:
         """A rule that protects something which a wildcard, or a whole directory, takes in."""
         rules = self._denials[access.operation]
         if access.wildcard:
@@ -117,7 +118,7 @@ class Filesystem(PolicySection):
             "paths are judged as the text in a call: links, and what a program opens by itself, are not seen"
         )
         yield Notice(self._place, Concern.NOTE, caveat)
-        for rule in self._rules:
+        for rule in self.rules:
             matcher = self._matchers[rule.operation]
             first, second = (matcher.matching(sample) for sample in samples(str(rule.pattern)))
             if (cover := next((each for each in first if each in second), rule)) is not rule:

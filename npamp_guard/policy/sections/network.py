@@ -76,6 +76,10 @@ class Network(PolicySection):
         is_settled = ruling is not None and ruling.decision is Decision.DENY
         return fields if is_settled or case.footprint is None else {*fields, "tool", "arguments"}
 
+    def deny_rule_for(self, url: str) -> Ruling | None:
+        """Leaves the section's default out, which a waiver overrides."""
+        return self._judge_url(url, "CONNECT", certain=False)
+
     def _judge_request(self, call: Call) -> Ruling | None:
         ruling = None
         if call.http_method and not call.url.startswith("stdio:"):

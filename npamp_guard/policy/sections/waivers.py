@@ -1,6 +1,7 @@
 """X-Effects' `waivers`: where the operator accepts what the guard would otherwise refuse."""
 
 from npamp_guard.core.calls import Call, Decision, Uninspectable
+from npamp_guard.policy import raw_tcp
 from npamp_guard.policy.detectors import DETECTED_CLASSES, DETECTORS
 from npamp_guard.policy.document.outline import Section
 from npamp_guard.policy.document.values import Value, keys
@@ -22,10 +23,12 @@ _UNINSPECTABLE = {
 class Waivers:
     def __init__(self, section: Section) -> None:
         given = section.fields.get("waivers")
-        fields = given.fields(keys("websockets", "model_replies", "data", "verification")) if given else {}
+        known = keys("websockets", "model_replies", "tcp", "data", "verification")
+        fields = given.fields(known) if given else {}
         waivers = Section(section.place, fields)
         self._where = str(given.place) if given else section.place.file
         self._urls = {kind: _read_urls(waivers.items(key)) for kind, (key, _) in _UNINSPECTABLE.items()}
+        self._tcp = raw_tcp.read_destinations(waivers.items("tcp"))
         entries = (
             item.fields(keys("match", "detectors"), ("match", "detectors")) for item in waivers.items("data")
         )
@@ -49,6 +52,15 @@ class Waivers:
             pattern = parse_url(call.url.partition("?")[0]).origin + "/**"
         except BadUrl:
             pattern = "URL"
+        return self._refusal(key, pattern, reason)
+
+    def judge_tcp(self, url: str) -> Ruling:
+        destination = url.removeprefix(raw_tcp.SCHEME)
+        if self._tcp.covers(url):
+            return Ruling(Decision.ALLOW, "waivers.tcp", f"TCP to {shown(destination)} may pass unread.")
+        return self._refusal("tcp", destination, f"The connection to {shown(destination)} is not HTTP.")
+
+    def _refusal(self, key: str, pattern: str, reason: str) -> Ruling:
         waiver = shown(f'waivers: {{{key}: ["{pattern}"]}}')
         remedy = f"To let it pass unread, add {waiver} to the X-Effects section of {self._where}."
         return Ruling(Decision.DENY, f"waivers.{key}", reason, remedy)
