@@ -1,7 +1,8 @@
 """Real guards, servers and apps on loopback, for black-box tests.
 
 The fixtures `lab` (one test) and `module_lab` (one file) give a `Lab`, which stops all that it started.
-A guard takes a second or two to start and a MAF app a few, so share them across a file:
+Guards, commands and MAF apps are forked from a server that has done their imports. For a new interpreter,
+as a test of imports or of memory needs, first set `lab.fresh = True`. Share a guard across a file:
 
     from tests.harness import ALLOW_ALL, DEFAULT, call, rpc_reply, tool_call, wait_for
 

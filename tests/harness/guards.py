@@ -6,7 +6,6 @@ import re
 import shutil
 import signal
 import ssl
-import subprocess
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +14,7 @@ import httpx
 import yaml
 
 from npamp_guard.identity import create_identity, key_text, public_key_of
+from tests.harness import processes
 from tests.harness.relay import Relay
 from tests.harness.waiting import PATIENCE, wait_for
 
@@ -60,6 +60,7 @@ class Guard:
         }
         self.command = [*COMMAND, "serve", "-c", self.config_path]
         self.process = None
+        self.fresh = False  # see processes.py
         self.addresses = {}  # from the ready line: name to a list of HOST:PORT
         self._stderr_path = folder / "stderr.log"
         self._stderr_path.touch()
@@ -78,13 +79,14 @@ class Guard:
         """Returns at once. A second launch takes the same ports, arguments and environment."""
         self._launch = arguments, env = (arguments or self._launch[0], env or self._launch[1])
         self.configure(config)
-        with self._stderr_path.open("ab") as stderr:
-            self.process = subprocess.Popen(
+        with self._stderr_path.open("ab") as stderr, open(os.devnull, "rb") as nothing:
+            self.process = processes.start(
                 [*self.command, *arguments],
                 env=clean_environment(PYTHONUNBUFFERED="1", **env),
-                stdin=subprocess.DEVNULL,
+                stdin=nothing,
                 stdout=stderr,
                 stderr=stderr,
+                fresh=self.fresh,
             )
 
     def start(self, config=None, **options):

@@ -2,8 +2,8 @@
 
 import contextlib
 import itertools
-import subprocess
 
+from tests.harness import processes
 from tests.harness.guards import ANY_PORT, COMMAND, LOOPBACK, Guard, Pair, clean_environment, merged
 from tests.harness.maf import MafApp
 from tests.harness.policies import DEFAULT
@@ -17,6 +17,7 @@ class Lab(contextlib.ExitStack):
         super().__init__()
         self.folder = folder
         self.guards = []
+        self.fresh = False  # whether what it starts from now on gets a new interpreter: see processes.py
         self._numbers = itertools.count(1)
 
     def _path(self, name):
@@ -28,6 +29,7 @@ class Lab(contextlib.ExitStack):
     def new_guard(self, policy=DEFAULT, name="guard"):
         """Not yet started, so that its `key` can go into another's configuration."""
         guard = Guard(self._path(name), policy)
+        guard.fresh = self.fresh
         self.guards.append(guard)
         self.callback(guard.kill)
         return guard
@@ -72,10 +74,9 @@ class Lab(contextlib.ExitStack):
 
     def cli(self, *arguments, env=None, **options):
         """`npamp-guard ARGUMENTS`, run to its end, with its output as text."""
-        options = {"cwd": self.folder, "timeout": 2 * PATIENCE, "input": "", **options}
+        options = {"cwd": self.folder, "timeout": 2 * PATIENCE, "input": "", "fresh": self.fresh, **options}
         command = [*COMMAND, *map(str, arguments)]
-        environment = clean_environment(**(env or {}))
-        return subprocess.run(command, env=environment, capture_output=True, text=True, **options)
+        return processes.run(command, env=clean_environment(**(env or {})), **options)
 
     def mcp(self, revision="2026-07-28", **options):
         from tests.harness.mcp_host import McpHost
@@ -112,4 +113,5 @@ class Lab(contextlib.ExitStack):
     def maf(self, through=None, version="current", **env):
         """`through` is a guard or a pair; with None the app goes directly."""
         environment = through.environment(**env) if through else clean_environment(**env)
-        return self._closing(MafApp(version, environment, self._path("app").with_suffix(".log")))
+        fresh = self.fresh or bool(env)  # MAF reads its settings as it is imported
+        return self._closing(MafApp(version, environment, self._path("app").with_suffix(".log"), fresh))

@@ -1,22 +1,26 @@
 """A real Microsoft Agent Framework app in a process of its own, which only its environment sends to a guard.
 
-The process lives on between jobs, since importing MAF is what takes the time.
+The process lives on between jobs, and serves one at a time.
 """
 
 import json
 import os
 import select
-import subprocess
 import sys
 from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 
+from tests.harness import processes
 from tests.harness.guards import ROOT
 from tests.harness.waiting import PATIENCE
 
 APP = Path(__file__).with_name("maf_app.py")
+MAF_MODULES = (
+    *("agent_framework._agents", "agent_framework._mcp", "agent_framework_openai"),
+    *("openai.resources.chat", "openai.resources.responses", "mcp", "anyio._backends._asyncio"),
+)
 
 
 class AppError(Exception):
@@ -41,20 +45,24 @@ def python_for(version):
 
 
 class MafApp:
-    def __init__(self, version, environment, log_path):
+    def __init__(self, version, environment, log_path, fresh=False):
         self._command = [python_for(version), "-P", APP]
         self._environment = environment
         self._log_path = log_path
+        self._fresh = fresh
         self._start()
 
     def _start(self):
-        with self._log_path.open("ab") as log:
-            self._process = subprocess.Popen(
+        (stdin, self._jobs), (self._answers, stdout) = processes.pipe(), processes.pipe()
+        with self._log_path.open("ab") as log, stdin, stdout:
+            self._process = processes.start(
                 self._command,
                 env=self._environment,
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
+                stdin=stdin,
+                stdout=stdout,
                 stderr=log,
+                preload=MAF_MODULES,
+                fresh=self._fresh,
             )
 
     def agent(self, prompt, model_url, **options):
@@ -71,10 +79,10 @@ class MafApp:
     def call(self, file, function, /, **arguments):
         """What an async function of a file returns when the app runs it. Both ways it is JSON."""
         job = {"file": str(file), "function": function, "arguments": arguments}
-        self._process.stdin.write(json.dumps(job).encode() + b"\n")
-        self._process.stdin.flush()
-        answered = select.select([self._process.stdout], [], [], 2 * PATIENCE)[0]
-        if not (line := answered and self._process.stdout.readline()):
+        self._jobs.write(json.dumps(job).encode() + b"\n")
+        self._jobs.flush()
+        answered = select.select([self._answers], [], [], 2 * PATIENCE)[0]
+        if not (line := answered and self._answers.readline()):
             self.close()
             self._start()
             pytest.fail(f"the app hung or died:\n{self._log_path.read_text()[-4000:]}")
@@ -84,5 +92,6 @@ class MafApp:
         return answer["value"]
 
     def close(self):
-        with self._process:
+        with self._jobs, self._answers:
             self._process.kill()
+            self._process.wait()
