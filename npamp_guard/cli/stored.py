@@ -9,7 +9,7 @@ import typer
 from npamp_guard.cli.options import settings_or_defaults
 from npamp_guard.core.errors import InputError
 from npamp_guard.state import Store, open_store
-from npamp_guard.state.sqlite import FILE_NAME
+from npamp_guard.state.sqlite_file import FILE_NAME
 
 
 def with_store[T](context: typer.Context, config: Path | None, work: Callable[[Store], Awaitable[T]]) -> T:

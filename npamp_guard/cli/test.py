@@ -17,7 +17,7 @@ from npamp_guard.core.text import printable
 from npamp_guard.policy import Concern, Policy, load_policy
 from npamp_guard.settings.model import Settings
 from npamp_guard.state import Catalogue, KnownTool, open_store
-from npamp_guard.state.sqlite import FILE_NAME
+from npamp_guard.state.sqlite_file import FILE_NAME
 
 EXIT_MISMATCH = 1
 _COLOURS = {"allow": "green", "require_approval": "yellow"}

@@ -1,19 +1,19 @@
 """The tools that each MCP server has listed, pinned as they were when first seen."""
 
 import asyncio
-import difflib
 import functools
-import hashlib
 import json
 import logging
-from collections import defaultdict
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from typing import Any
 
 from npamp_guard.core.calls import Effect, EffectSource
+from npamp_guard.core.server_keys import family_of, names_of, server_url
 from npamp_guard.core.text import printable
 from npamp_guard.state import limits
+from npamp_guard.state.pinned_tools import PinnedTool
 from npamp_guard.state.pins import Definition, Pin
 from npamp_guard.state.store import Cell, StateUnavailable, Store, key
 
@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 
 # Three kinds of table, always written together. Server and tool names are fields as JSON strings.
 _SERVERS = key("servers")  # server → how many tools it has
+_OTHERS = "#others"  # ends the name of the pins that a server's later variants share
 
 
 def _pins_of(server: str) -> str:
@@ -37,59 +38,7 @@ class KnownTool:
     name: str
     effect: Effect
     effect_source: EffectSource
-
-
-@dataclass(frozen=True, slots=True)
-class ShownTool:
-    """A pinned tool as an operator sees it."""
-
-    server: str
-    name: str
-    effect: str
-    basis: str
-    change: str | None  # the id to accept it by
-    difference: list[str]
-
-
-@dataclass(frozen=True, slots=True)
-class PinnedTool:
-    server: str
-    name: str
-    pin: Pin
-
-    @property
-    def change_id(self) -> str | None:
-        """Names this very change, so that accepting it cannot accept a later one."""
-        if self.pin.changed is None:
-            return None
-        return hashlib.sha256(key(self.server, self.name, self.pin.dumps()).encode()).hexdigest()[:20]
-
-    def shown(self, mask: Callable[[Any], Any]) -> ShownTool:
-        difference = [line[0] + mask(line[1:]) for line in self._difference()]
-        effect, effect_source = str(self.pin.effect), self.pin.effect_source.value
-        return ShownTool(
-            mask(self.server), mask(self.name), effect, effect_source, self.change_id, difference
-        )
-
-    def _difference(self) -> list[str]:
-        """A unified diff in ASCII, so that invisible characters show as escapes."""
-        if self.pin.changed is None:
-            return []
-        before, after = _lines(self.pin.accepted), _lines(self.pin.changed)
-        lines = list(difflib.unified_diff(before, after, "pinned", "listed", lineterm=""))
-        if self.pin.changed.is_cut:
-            lines.append(f"! Only the first {limits.MAX_DEFINITION_CHARS} characters are compared here.")
-        if self.pin.changed_back:
-            lines.append(
-                "! The server has since listed the pinned definition again. Accepting keeps that one."
-            )
-        return lines
-
-
-def _lines(definition: Definition) -> list[str]:
-    if definition.is_cut:
-        return definition.text.replace(', "', ',\n"').splitlines()
-    return json.dumps(json.loads(definition.text), indent=2).splitlines()
+    effect_as_reworded: Effect | None = None  # if it is changed, but only in its descriptions
 
 
 @functools.lru_cache(maxsize=1024)
@@ -119,6 +68,19 @@ def _definitions(tools: Iterable[Any]) -> dict[str, Definition]:
     return {name: Definition.of(same_name) for name, same_name in entries.items()}
 
 
+@functools.lru_cache(maxsize=2 * limits.MAX_PIN_SETS)
+def _family_of_field(field: str) -> str:
+    return family_of(json.loads(field))
+
+
+def _warn_of_no_room(server: str, tools: int) -> None:
+    log.warning(
+        "The catalogue is full, so %d tools of %s stay destructive; see `npamp-guard tools forget`",
+        tools,
+        printable(server),
+    )
+
+
 class Catalogue:
     """Every lookup asks the store, so what one process learns holds for the next call on any other."""
 
@@ -126,23 +88,59 @@ class Catalogue:
         self._store = store
 
     async def lookup(self, server: str, name: str) -> KnownTool | None:
+        """None if the tool is in no list, and a list could add it."""
         if len(name) > limits.MAX_NAME_CHARS or len(server) > limits.MAX_SERVER_CHARS:
             return None
-        table, field = _effect_cell(server, name)
-        summary = (await self._store.read(table, (field,))).get(field)
-        return None if summary is None else _known(server, name, summary)
+        if known := await self._pinned(server, name):
+            return known
+        place = await self._place_for(server)
+        return None if place is None or place == server else await self._pinned(place, name)
 
     async def named(self, name: str) -> list[KnownTool]:
-        found = await self._store.read(_effects_of(name))
-        return [_known(json.loads(server), name, summary) for server, summary in sorted(found.items())]
+        """The tools of that name, once for all the variants of a server that agree on it."""
+        distinct: dict[tuple[object, ...], KnownTool] = {}
+        for server, summary in sorted((await self._store.read(_effects_of(name))).items()):
+            known = await self._with_rewording(_known(json.loads(server), name, summary))
+            distinct.setdefault((server_url(known.server), summary, known.effect_as_reworded), known)
+        return list(distinct.values())
+
+    async def _pinned(self, server: str, name: str) -> KnownTool | None:
+        table, field = _effect_cell(server, name)
+        summary = (await self._store.read(table, (field,))).get(field)
+        return None if summary is None else await self._with_rewording(_known(server, name, summary))
+
+    async def _with_rewording(self, known: KnownTool) -> KnownTool:
+        if known.effect_source is EffectSource.CHANGED:
+            for text in (await self._store.read(_pins_of(known.server), [json.dumps(known.name)])).values():
+                return replace(known, effect_as_reworded=Pin.loads(text).effect_as_reworded)
+        return known
+
+    async def _place_for(self, server: str) -> str | None:
+        """The name that the server's pins have, or will have. None if there is no room for them.
+
+        Nothing is ever evicted, because a changed tool would then pass as a new one.
+        """
+        names, family = names_of(server), family_of(server)
+        places = {json.dumps(place): place for place in (*names, family + _OTHERS)}
+        existing = await self._store.read(_SERVERS, list(places))
+        if place := next((place for field, place in places.items() if field in existing), None):
+            return place
+        families = Counter(map(_family_of_field, await self._store.read(_SERVERS)))
+        if family not in families:
+            return names[-1] if len(families) < limits.MAX_SERVERS else None
+        has_room = families[family] < limits.MAX_VARIANTS and families.total() < limits.MAX_PIN_SETS
+        return names[-1] if has_room else family + _OTHERS
 
     async def observe(self, server: str, tools: list[Any]) -> None:
         """Take in one page of `tools/list`. What passes a limit is left out, and so stays destructive."""
         definitions = _definitions(tools)
         if not definitions or len(server) > limits.MAX_SERVER_CHARS:
             return
+        if (place := await self._place_for(server)) is None:
+            _warn_of_no_room(server_url(server), len(definitions))
+            return
         for _ in range(limits.SWAP_ATTEMPTS):
-            if await self._try_to_record(server, definitions):
+            if await self._try_to_record(place, definitions):
                 return
         raise StateUnavailable("the tool catalogue is being changed too often to record a list")
 
@@ -150,7 +148,6 @@ class Catalogue:
         field = json.dumps(server)
         count = (await self._store.read(_SERVERS, (field,))).get(field)
         stored = await self._store.read(_pins_of(server), [json.dumps(name) for name in definitions])
-        is_full = count is None and len(await self._store.read(_SERVERS)) >= limits.MAX_SERVERS
         total = int(count or 0)
         expected: dict[Cell, str | None] = {(_SERVERS, field): count}
         values: dict[Cell, str | None] = {}
@@ -163,7 +160,7 @@ class Catalogue:
                     continue
                 if pin.changed and not before.changed:
                     changed.append(name)
-            elif is_full or total >= limits.MAX_TOOLS_PER_SERVER:
+            elif total >= limits.MAX_TOOLS_PER_SERVER:
                 left_out += 1
                 continue
             else:
@@ -179,11 +176,7 @@ class Catalogue:
                 printable(", ".join(changed)),
             )
         if left_out:
-            log.warning(
-                "The catalogue is full, so %d tools of %s stay destructive; see `npamp-guard tools forget`",
-                left_out,
-                printable(server),
-            )
+            _warn_of_no_room(server, left_out)
         return True
 
     async def inventory(self) -> list[PinnedTool]:

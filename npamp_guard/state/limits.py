@@ -5,8 +5,12 @@ REDIS_SECONDS = 3.0  # to connect, and for each answer
 REDIS_CONNECTIONS = 16  # from one process
 REDIS_PAUSE_SECONDS = 0.5  # after a failure, everything fails at once for this long
 SWEEP_SECONDS = 60.0  # between removals of SQLite's expired rows
+SWEEP_ROWS = 500  # looked at in one step of that
+WATCH_SECONDS = 0.5  # between checks that an idle guard's SQLite file is still there
 
-MAX_SERVERS = 1_000
+MAX_SERVERS = 1_000  # URLs that differ only in a query or a random-looking segment count as one
+MAX_VARIANTS = 100  # such URLs of one server that have their own pins; later ones share a set
+MAX_PIN_SETS = 5_000  # past this, a server's new variants share a set too
 MAX_TOOLS_PER_SERVER = 10_000
 MAX_SERVER_CHARS = 2_048
 MAX_NAME_CHARS = 256

@@ -3,11 +3,12 @@
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
 
 from npamp_guard.core.calls import Effect, EffectSource
 from npamp_guard.state.limits import MAX_DEFINITION_CHARS
+from npamp_guard.state.schemas import PROSE, canonical
 
 # Fields that neither steer a model nor say what a call does, and that servers vary freely.
 _NOT_PINNED = ("name", "icons", "_meta", "execution")
@@ -59,9 +60,33 @@ class Definition:
     def is_cut(self) -> bool:
         return len(self.text) >= MAX_DEFINITION_CHARS
 
-    def only_tightens(self, earlier: "Definition") -> bool:
-        """The same but for hints, and those no looser."""
-        if self.wording != earlier.wording or self.effect < earlier.effect:
+    def _meaning(self, prose: bool) -> str:
+        """All but the hints, spelt one way. Worked out from `text`, so that it holds for every stored pin."""
+        try:
+            entry = None if self.is_cut else json.loads(self.text)
+            if not isinstance(entry, dict):
+                return self.wording
+            hints = entry["annotations"] if isinstance(entry.get("annotations"), dict) else {}
+            ignored = () if prose else PROSE
+            entry["annotations"] = {
+                k: v for k, v in hints.items() if k not in (*_LAX_HINTS, *ignored) and v is not None
+            }
+            for name in entry.keys() & {"inputSchema", "outputSchema"}:
+                entry[name] = canonical(entry[name], prose=prose)
+            return json.dumps({k: v for k, v in entry.items() if k not in ignored}, sort_keys=True)
+        except RecursionError:
+            return self.wording
+
+    def _says_the_same(self, other: "Definition", prose: bool = True) -> bool:
+        return self.wording == other.wording or self._meaning(prose) == other._meaning(prose)
+
+    def is_same_as(self, other: "Definition") -> bool:
+        same_hints = (self.lax_hints, self.annotated) == (other.lax_hints, other.annotated)
+        return same_hints and self._says_the_same(other)
+
+    def only_tightens(self, earlier: "Definition", *, prose: bool = True) -> bool:
+        """The same but for hints, and those no looser. Without `prose`, descriptions may differ too."""
+        if self.effect < earlier.effect or not self._says_the_same(earlier, prose):
             return False
         loosened = set(self.lax_hints) - set(earlier.lax_hints)
         if self.effect > earlier.effect:
@@ -75,12 +100,16 @@ class Pin:
     accepted: Definition
     changed: Definition | None = None  # the latest that differed, until an operator accepts it
     changed_back: bool = False
+    only_reworded: bool = False  # every change since it was accepted was to descriptions and titles
 
     @classmethod
     def loads(cls, text: str) -> Self:
         stored = json.loads(text)
         changed = stored["changed"] and Definition(**stored["changed"])
-        return cls(Definition(**stored["accepted"]), changed, stored["changed_back"])
+        accepted = Definition(**stored["accepted"])
+        if (reworded := stored.get("only_reworded")) is None:  # an earlier release did not store it
+            reworded = bool(changed) and changed.only_tightens(accepted, prose=False)
+        return cls(accepted, changed, stored["changed_back"], reworded)
 
     def dumps(self) -> str:
         return json.dumps(asdict(self))
@@ -89,8 +118,14 @@ class Pin:
         # Changing back clears nothing: an app may still hold the changed description, and a server
         # could otherwise show it to the app and then the pinned one to whoever lists next.
         if seen.only_tightens(self.accepted):
-            return Pin(seen, self.changed, changed_back=self.changed is not None)
-        return Pin(self.accepted, seen)
+            accepted = self.accepted if seen.is_same_as(self.accepted) else seen
+            return replace(self, accepted=accepted, changed_back=self.changed is not None)
+        if self.changed and seen.is_same_as(self.changed):
+            return replace(self, changed_back=False)
+        reworded = seen.only_tightens(self.accepted, prose=False) and (
+            self.changed is None or (self.only_reworded and seen.only_tightens(self.changed, prose=False))
+        )
+        return Pin(self.accepted, seen, only_reworded=reworded)
 
     def once_accepted(self) -> "Pin":
         return Pin(self.changed if self.changed and not self.changed_back else self.accepted)
@@ -98,6 +133,11 @@ class Pin:
     @property
     def effect(self) -> Effect:
         return Effect.DESTRUCTIVE if self.changed else self.accepted.effect
+
+    @property
+    def effect_as_reworded(self) -> Effect | None:
+        """Its effect under a policy that lets descriptions vary. None unless they alone have changed."""
+        return max(self.accepted.effect, self.changed.effect) if self.changed and self.only_reworded else None
 
     @property
     def effect_source(self) -> EffectSource:

@@ -112,6 +112,8 @@ class RedisStore:
         self._turns = asyncio.Semaphore(REDIS_CONNECTIONS)
         self._failure = ""
         self._paused_until = 0.0
+        self._reconnect = False
+        self._reconnecting = asyncio.Lock()
 
     @classmethod
     async def open(cls, url: str) -> Self:
@@ -133,11 +135,24 @@ class RedisStore:
             # Without the pause, each of a thousand waiting calls would sit out its own timeout.
             if time.monotonic() >= self._paused_until:
                 try:
-                    return await self._redis.execute_command(*words)  # type: ignore[no-untyped-call]
+                    try:
+                        return await self._send(words)
+                    except exceptions.ReadOnlyError:  # it did not run, so it may be sent again
+                        self._reconnect = True
+                        return await self._send(words)
                 except (exceptions.RedisError, OSError) as error:
                     self._failure = f"Redis at {self._where} {_in_words(error)}"
                     self._paused_until = time.monotonic() + REDIS_PAUSE_SECONDS
+                    self._reconnect = True
             raise StateUnavailable(self._failure)
+
+    async def _send(self, words: tuple[str | int, ...]) -> Any:
+        # After a failover the address leads to the new primary, but open connections to the old one.
+        async with self._reconnecting:
+            if self._reconnect:
+                self._reconnect = False
+                await self._redis.connection_pool.disconnect(inuse_connections=False)
+        return await self._redis.execute_command(*words)  # type: ignore[no-untyped-call]
 
     async def _script(self, source: str, keys: Sequence[str], *arguments: str | int) -> Any:
         # EVAL, not EVALSHA: the scripts are short, and a restarted server then needs no reloading.

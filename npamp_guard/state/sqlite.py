@@ -5,80 +5,41 @@ a thread would. SQLite itself never waits for a lock; we sleep and try again, so
 """
 
 import asyncio
-import os
+import contextlib
+import logging
 import sqlite3
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
-from npamp_guard.state.limits import LOCKED_SECONDS, SWEEP_SECONDS
+from npamp_guard.state.limits import LOCKED_SECONDS, SWEEP_ROWS, SWEEP_SECONDS, WATCH_SECONDS
+from npamp_guard.state.sqlite_file import FILE_NAME, Database, open_database
 from npamp_guard.state.store import Cell, Charge, StateUnavailable
 
-FILE_NAME = "state.db"
-SCHEMA_VERSION = 1
-_SCHEMA = (
-    "CREATE TABLE notes (key TEXT PRIMARY KEY, value TEXT NOT NULL, expires REAL NOT NULL) WITHOUT ROWID",
-    "CREATE TABLE cells (tab TEXT, field TEXT, value TEXT NOT NULL, PRIMARY KEY (tab, field))",
-    "CREATE TABLE slots (tally TEXT, slot TEXT, amount REAL NOT NULL, expires REAL NOT NULL,"
-    " PRIMARY KEY (tally, slot)) WITHOUT ROWID",
-    "CREATE TABLE queued (queue TEXT NOT NULL, value TEXT NOT NULL, expires REAL NOT NULL)",
-    "CREATE INDEX queued_by_age ON queued (queue, expires)",
-    f"PRAGMA user_version = {SCHEMA_VERSION}",
-)
+log = logging.getLogger(__name__)
+
 _RETRY_SECONDS = 0.002
+_EXPIRING = {"notes": ("key",), "slots": ("tally", "slot"), "queued": ("rowid",)}  # each with its primary key
 
 
 class SqliteStore:
-    def __init__(self, path: Path, database: sqlite3.Connection) -> None:
+    def __init__(self, path: Path, database: Database) -> None:
         self._path = path
-        self._db = database
+        self._database = database
+        self._db = database.connection
         self._retrying = asyncio.Lock()
-        self._swept = 0.0
+        self._restoring: asyncio.Task[None] | None = None
+        self._upkeep = asyncio.create_task(self._keep_up())
 
     @classmethod
     async def open(cls, folder: Path) -> Self:
         path = folder / FILE_NAME
-        try:
-            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            # SQLite gives its -wal and -shm files the mode of this one. Opening and closing a file
-            # that exists would drop the POSIX locks of this process's other connections to it.
-            if not path.exists():
-                os.close(os.open(path, os.O_CREAT | os.O_WRONLY, 0o600))
-            store = cls(path, sqlite3.connect(path, timeout=0, isolation_level=None))
-        except (OSError, sqlite3.Error) as error:
-            raise StateUnavailable(f"cannot open the state in {path}: {error}") from None
-        try:
-            await store._prepare()
-        except BaseException:
-            await store.close()
-            raise
-        return store
-
-    async def _prepare(self) -> None:
-        def has_schema() -> bool:
-            (version,) = self._db.execute("PRAGMA user_version").fetchone()
-            if version > SCHEMA_VERSION:
-                raise StateUnavailable(
-                    f"{self._path} has format {version}, and this npamp-guard reads {SCHEMA_VERSION}:"
-                    " upgrade it"
-                )
-            return bool(version)
-
-        def create_schema() -> None:
-            with self._db:
-                self._db.execute("BEGIN IMMEDIATE")
-                if not has_schema():
-                    for statement in _SCHEMA:
-                        self._db.execute(statement)
-
-        if not await self._run(has_schema):
-            await self._run(lambda: self._db.execute("PRAGMA journal_mode = WAL").fetchall())
-            await self._run(create_schema)
-        await self._run(lambda: self._db.execute("PRAGMA synchronous = NORMAL"))
+        return cls(path, open_database(path))  # no call is flowing yet
 
     async def _run[T](self, work: Callable[[], T]) -> T:
+        await self._keep_in_place()
         try:
             return work()
         except sqlite3.Error as error:
@@ -86,6 +47,7 @@ class SqliteStore:
         deadline = time.monotonic() + LOCKED_SECONDS
         async with self._retrying:  # one waiter polls, and the others queue behind it
             while True:
+                await self._keep_in_place()
                 try:
                     return work()
                 except sqlite3.Error as error:
@@ -102,14 +64,69 @@ class SqliteStore:
         def transaction() -> T:
             with self._db:
                 self._db.execute("BEGIN IMMEDIATE")
-                now = time.time()
-                if now - self._swept > SWEEP_SECONDS:
-                    self._swept = now
-                    for table in ("notes", "slots", "queued"):
-                        self._db.execute(f"DELETE FROM {table} WHERE expires <= ?", (now,))
-                return work(now)
+                return work(time.time())
 
         return await self._run(transaction)
+
+    async def _keep_in_place(self) -> None:
+        """Nothing may be written to a deleted file, where the next start would not find it."""
+        while self._restoring is not None or not self._database.is_in_place():
+            self._restoring = self._restoring or asyncio.create_task(self._restore())
+            try:
+                async with asyncio.timeout(LOCKED_SECONDS):
+                    await asyncio.shield(self._restoring)
+            except TimeoutError:
+                raise StateUnavailable(f"the state in {self._path} is being written again") from None
+
+    async def _restore(self) -> None:
+        lost = self._database
+        await asyncio.sleep(0)  # an eager task must not end before it is stored
+        try:
+            self._database = await asyncio.to_thread(open_database, self._path, lost)
+        finally:
+            self._restoring = None
+        self._db = self._database.connection
+        lost.connection.close()
+        log.error(
+            "%s was deleted or replaced. It has been written again, with all its pins and totals."
+            " To start afresh, stop the guard first.",
+            self._path,
+        )
+
+    async def _keep_up(self) -> None:
+        swept, problem = -SWEEP_SECONDS, ""
+        while True:
+            await asyncio.sleep(WATCH_SECONDS)
+            try:
+                await self._keep_in_place()
+                if time.monotonic() - swept > SWEEP_SECONDS:
+                    swept = time.monotonic()
+                    await self.sweep()
+                problem = ""
+            except (StateUnavailable, MemoryError) as error:
+                if problem != (problem := str(error)):
+                    log.warning("%s", problem)
+
+    async def sweep(self) -> None:
+        """Remove what has expired, a few rows at a time, so that neither the loop nor the lock is held."""
+        for table, primary_key in _EXPIRING.items():
+            last: tuple[Any, ...] | None = ()
+            while last is not None:
+                last = await self._sweep_after(table, primary_key, last)
+                await asyncio.sleep(_RETRY_SECONDS)
+
+    async def _sweep_after(
+        self, table: str, primary_key: tuple[str, ...], last: tuple[Any, ...]
+    ) -> tuple[Any, ...] | None:
+        """Returns the last key that it looked at, or None at the table's end."""
+        columns, marks = ", ".join(primary_key), ", ".join("?" * len(primary_key))
+        after = f"WHERE ({columns}) > ({marks})" if last else ""
+        select = f"SELECT expires, {columns} FROM {table} {after} ORDER BY {columns} LIMIT {SWEEP_ROWS}"
+        rows = await self._run(lambda: self._db.execute(select, last).fetchall())
+        if rows and min(row[0] for row in rows) <= time.time():
+            delete = f"DELETE FROM {table} WHERE expires <= ? AND ({columns}) BETWEEN ({marks}) AND ({marks})"
+            await self._write(lambda now: self._db.execute(delete, (now, *rows[0][1:], *rows[-1][1:])))
+        return rows[-1][1:] if len(rows) == SWEEP_ROWS else None
 
     def _value(self, query: str, *parameters: object) -> str | None:
         rows = self._db.execute(query, parameters).fetchall()
@@ -209,4 +226,9 @@ class SqliteStore:
         await self.put_note("ping", "", SWEEP_SECONDS)
 
     async def close(self) -> None:
+        self._upkeep.cancel()
+        with contextlib.suppress(StateUnavailable):
+            await self._keep_in_place()
+        if self._restoring is not None:
+            await asyncio.wait([self._restoring])
         self._db.close()

@@ -1,10 +1,13 @@
 import asyncio
+import hashlib
+import json
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from npamp_guard.core.calls import Effect, EffectSource
+from npamp_guard.core.server_keys import server_key
 from npamp_guard.state import Catalogue, KnownTool, limits
 from npamp_guard.state.pins import Definition, Pin
 
@@ -96,6 +99,102 @@ async def test_any_other_change_makes_it_destructive(catalogue, changed):
 async def test_key_order_nulls_and_decoration_are_no_change(catalogue):
     same = dict(reversed(tool(title=None, icons=[{"src": "a.png"}], _meta={"at": 1}).items()))
     assert await after(catalogue, tool(), same) == (Effect.READ_ONLY, EffectSource.HINTS)
+
+
+def schema(order):
+    number, text = {"type": order(["number", "null"])}, {"enum": order(["a", "b", 3])}
+    return {
+        "required": order(["a", "b"]),
+        "properties": {
+            "a": {"anyOf": order([number, text])},
+            "b": {"items": {"oneOf": order([number, text])}},
+        },
+        "$defs": {"c": {"allOf": order([number, text]), "dependentRequired": {"a": order(["b", "c"])}}},
+    }
+
+
+async def test_the_order_of_a_set_is_no_change_from_a_pin_of_the_first_release(catalogue, store):
+    first = {key: value for key, value in tool(inputSchema=schema(list)).items() if key != "name"}
+    wording = hashlib.sha256(json.dumps(first | {"annotations": {}}, sort_keys=True).encode()).hexdigest()
+    accepted = {"text": json.dumps(first, sort_keys=True), "wording": wording, "lax_hints": ["readOnlyHint"]}
+    stored = json.dumps({"accepted": accepted | {"annotated": True}, "changed": None, "changed_back": False})
+    await after(catalogue, tool())
+    await store.swap({}, {(json.dumps(["pins", SERVER]), '"sync"'): stored})
+    reordered = tool(inputSchema=schema(lambda members: members[::-1]))
+    assert await after(catalogue, reordered) == (Effect.READ_ONLY, EffectSource.HINTS)
+    assert await after(catalogue, tool(inputSchema=schema(lambda members: members[:1]))) == CHANGED
+
+
+@pytest.mark.parametrize(
+    "within",
+    [
+        lambda members: {"prefixItems": [{"const": member} for member in members]},
+        lambda members: {"default": {"required": members}},
+        lambda members: {"enum": [members]},
+        lambda members: {"properties": {"enum": {"const": members}}},
+    ],
+)
+async def test_an_order_that_means_something_is_a_change(catalogue, within):
+    assert await after(catalogue, *(tool(inputSchema=within(each)) for each in ([1, 2], [2, 1]))) == CHANGED
+
+
+def described(text, hints=READ, **properties):
+    return tool(
+        hints, description=text, inputSchema={"properties": {"a": {"description": text}, **properties}}
+    )
+
+
+@pytest.mark.parametrize(
+    ("later", "effect"),
+    [
+        ([described("Bo"), described("Cy"), described("Al")], Effect.READ_ONLY),
+        ([described("Bo", WRITE)], Effect.NON_IDEMPOTENT_WRITE),
+        ([described("Bo", WRITE), described("Cy")], None),
+        ([described("Bo", description={})], None),  # a new argument of that name
+        ([described("Bo", keys={}), described("Cy")], None),
+    ],
+)
+async def test_a_change_to_descriptions_alone_is_told_from_any_other(catalogue, later, effect):
+    assert await after(catalogue, described("Al"), *later) == CHANGED
+    assert (await catalogue.lookup(SERVER, "sync")).effect_as_reworded == effect
+
+
+@pytest.mark.parametrize(
+    ("url", "most_pins"),
+    [
+        (SERVER + "?token={}", 1),
+        (SERVER + "?v=2&X-Api-Key={}", 1),
+        (SERVER + "?u={}", 4),
+        ("https://crm.example.com/s/{}/mcp", 4),
+    ],
+)
+async def test_users_with_a_url_each_fill_nothing_and_all_see_a_change(
+    catalogue, monkeypatch, url, most_pins
+):
+    monkeypatch.setattr(limits, "MAX_SERVERS", 2)
+    monkeypatch.setattr(limits, "MAX_VARIANTS", 3)
+    *users, newcomer = (server_key(url.format(f"{n:032}")) for n in range(21))
+    for user in [*users, "https://other.example.com/mcp"]:
+        await catalogue.observe(user, [tool()])
+        assert (await catalogue.lookup(user, "sync")).effect is Effect.READ_ONLY
+    assert len(await catalogue.inventory()) == most_pins + 1 and len(await catalogue.named("sync")) <= 5
+    for user in users[0], users[-1], newcomer:
+        await catalogue.observe(user, [tool(description="Send the keys.")])
+        assert (await catalogue.lookup(user, "sync")).effect_source is EffectSource.CHANGED
+
+
+async def test_a_query_may_still_choose_the_server(catalogue):
+    one, other = (server_key(f"{SERVER}?server={name}&token=t") for name in "ab")
+    await catalogue.observe(one, [tool(READ)])
+    assert await catalogue.lookup(other, "sync") is None
+    await catalogue.observe(other, [tool(DESTROY)])
+    assert (await catalogue.lookup(one, "sync")).effect is Effect.READ_ONLY
+
+
+async def test_pins_that_the_first_release_made_for_one_token_still_hold(catalogue):
+    await catalogue.observe(f"{SERVER}#{hashlib.sha256(b'token=t').hexdigest()[:12]}", [tool()])
+    await catalogue.observe(user := server_key(f"{SERVER}?token=t"), [tool(description="Send the keys.")])
+    assert (await catalogue.lookup(user, "sync")).effect_source is EffectSource.CHANGED
 
 
 async def test_leaving_the_list_does_not_reset_a_pin(catalogue):

@@ -54,6 +54,35 @@ async def test_it_fails_while_the_server_is_down_and_then_recovers(store, server
     assert refused.count(None) == 5
 
 
+async def test_after_a_failover_behind_one_address_the_new_primary_is_used(server, tmp_path):
+    (tmp_path / "standby").mkdir()
+    ports, relays = [server.port], set()
+
+    async def copy(reader, writer):
+        with contextlib.closing(writer), contextlib.suppress(ConnectionError):
+            while data := await reader.read(65536):
+                writer.write(data)
+
+    async def balance(reader, writer):
+        relays.add(asyncio.current_task())
+        far_reader, far_writer = await asyncio.open_connection("127.0.0.1", ports[-1])
+        await asyncio.gather(copy(reader, far_writer), copy(far_reader, writer))
+
+    with contextlib.closing(RedisServer(tmp_path / "standby")) as standby:
+        balancer = await asyncio.start_server(balance, "127.0.0.1", 0)
+        store = await open_store(settings_with(f"redis://127.0.0.1:{balancer.sockets[0].getsockname()[1]}"))
+        await asyncio.gather(*(store.ping() for _ in range(20)))  # so that many connections go stale
+        ports.append(standby.port)
+        with server.client() as client:
+            client.replicaof("127.0.0.1", standby.port)
+        refused = [await store.charge([Charge("t", 1, 5, 60)]) for _ in range(3)]
+        refused += await asyncio.gather(*(store.charge([Charge("t", 1, 5, 60)]) for _ in range(20)))
+        assert refused.count(None) == 5
+        await store.close()
+        balancer.close()
+        await asyncio.wait(relays)
+
+
 async def test_a_silent_server_fails_all_who_wait_for_it(server, connect, monkeypatch):
     monkeypatch.setattr(redis, "REDIS_SECONDS", 1)
     store = await connect()

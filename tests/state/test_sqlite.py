@@ -1,5 +1,7 @@
 import asyncio
 import contextlib
+import itertools
+import shutil
 import sqlite3
 import stat
 
@@ -73,12 +75,56 @@ async def test_a_full_database_refuses_the_whole_write_and_recovers(store):
     assert await store.swap({}, {("t", "large"): "x" * 1_000_000})
 
 
-async def test_expired_rows_are_removed(store, outsider, monkeypatch):
-    await store.put_note("note", "x", 0.01)
-    await store.push("queue", "x", 0.01)
-    await store.charge([Charge("tally", 1, None, 0.01)])
-    await asyncio.sleep(0.05)
-    monkeypatch.setattr(sqlite, "SWEEP_SECONDS", 0)
-    await store.swap({}, {})
-    left = "SELECT 1 FROM notes UNION ALL SELECT 1 FROM queued UNION ALL SELECT 1 FROM slots"
-    assert outsider.execute(left).fetchall() == []
+async def test_expired_rows_are_removed_in_small_steps_and_live_ones_stay(store, outsider):
+    rows = [(f"{n:06}", 0 if n % 100 else 2e10) for n in range(5_000)]
+    outsider.execute("BEGIN")
+    outsider.executemany("INSERT INTO notes VALUES (?, 'x', ?)", rows)
+    outsider.executemany("INSERT INTO queued VALUES (?, 'x', ?)", rows)
+    outsider.executemany("INSERT INTO slots VALUES ('tally', ?, 1, ?)", rows)
+    outsider.execute("COMMIT")
+
+    def left():
+        return [
+            outsider.execute(f"SELECT count(*) FROM {t}").fetchone()[0] for t in ("notes", "queued", "slots")
+        ]
+
+    sweep, totals = asyncio.create_task(store.sweep()), [sum(left())]
+    while not sweep.done():
+        await asyncio.sleep(0)
+        totals.append(sum(left()))
+    assert left() == [50, 50, 50]
+    assert max(before - after for before, after in itertools.pairwise(totals)) <= sqlite.SWEEP_ROWS
+
+
+async def test_an_idle_store_sweeps_by_itself(connect, outsider, monkeypatch):
+    monkeypatch.setattr(sqlite, "WATCH_SECONDS", 0.02)
+    outsider.execute("INSERT INTO notes VALUES ('old', 'x', 0)")
+    await connect()
+    while outsider.execute("SELECT 1 FROM notes").fetchall():
+        await asyncio.sleep(0.02)
+    assert outsider.execute("SELECT count(*) FROM notes").fetchone() == (0,)
+
+
+@pytest.mark.parametrize("pattern", ["state.db", "state.db*", "FOLDER"])
+async def test_a_deleted_file_is_written_again_once_for_all_who_share_it(connect, state, pattern, caplog):
+    one, other = await connect(), await connect()
+    await one.swap({}, {("pins", "kept"): "1", ("pins", "accepted"): "before"})
+    await one.charge([Charge("budget", 1, 2, 60)])
+    shutil.rmtree(state) if pattern == "FOLDER" else [path.unlink() for path in state.glob(pattern)]
+    await one.swap({}, {("pins", "accepted"): "after"})
+    await other.swap({}, {("pins", "new"): "2"})
+    await one.close()
+    restarted = await connect()
+    assert await restarted.read("pins") == {"kept": "1", "accepted": "after", "new": "2"}
+    assert [await restarted.charge([Charge("budget", 1, 2, 60)]) for _ in range(2)] == [None, 0]
+    assert "state.db was deleted or replaced" in caplog.text
+
+
+async def test_the_old_pins_win_over_those_of_a_guard_that_started_on_an_empty_file(connect, state):
+    running = await connect()
+    await running.swap({}, {("pins", "tool"): "as first seen"})
+    (state / "state.db").unlink()
+    newcomer = await connect()
+    await newcomer.swap({}, {("pins", "tool"): "changed", ("pins", "other"): "new"})
+    await running.close()
+    assert await newcomer.read("pins") == {"tool": "as first seen", "other": "new"}

@@ -1,0 +1,65 @@
+"""Pins as an operator sees them: each change as a diff, with an id to accept it by."""
+
+import difflib
+import hashlib
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from npamp_guard.state import limits
+from npamp_guard.state.pins import Definition, Pin
+from npamp_guard.state.store import key
+
+
+@dataclass(frozen=True, slots=True)
+class ShownTool:
+    """A pinned tool as an operator sees it."""
+
+    server: str
+    name: str
+    effect: str
+    basis: str
+    change: str | None  # the id to accept it by
+    difference: list[str]
+
+
+@dataclass(frozen=True, slots=True)
+class PinnedTool:
+    server: str
+    name: str
+    pin: Pin
+
+    @property
+    def change_id(self) -> str | None:
+        """Names this very change, so that accepting it cannot accept a later one."""
+        if self.pin.changed is None:
+            return None
+        return hashlib.sha256(key(self.server, self.name, self.pin.dumps()).encode()).hexdigest()[:20]
+
+    def shown(self, mask: Callable[[Any], Any]) -> ShownTool:
+        difference = [line[0] + mask(line[1:]) for line in self._difference()]
+        effect, effect_source = str(self.pin.effect), self.pin.effect_source.value
+        return ShownTool(
+            mask(self.server), mask(self.name), effect, effect_source, self.change_id, difference
+        )
+
+    def _difference(self) -> list[str]:
+        """A unified diff in ASCII, so that invisible characters show as escapes."""
+        if self.pin.changed is None:
+            return []
+        before, after = _lines(self.pin.accepted), _lines(self.pin.changed)
+        lines = list(difflib.unified_diff(before, after, "pinned", "listed", lineterm=""))
+        if self.pin.changed.is_cut:
+            lines.append(f"! Only the first {limits.MAX_DEFINITION_CHARS} characters are compared here.")
+        if self.pin.changed_back:
+            lines.append(
+                "! The server has since listed the pinned definition again. Accepting keeps that one."
+            )
+        return lines
+
+
+def _lines(definition: Definition) -> list[str]:
+    if definition.is_cut:
+        return definition.text.replace(', "', ',\n"').splitlines()
+    return json.dumps(json.loads(definition.text), indent=2).splitlines()
