@@ -11,25 +11,26 @@ from stdnum import iban, luhn
 from stdnum.gb import nhs
 from stdnum.us import ssn
 
+from npamp_guard.policy import lookalikes
 from npamp_guard.policy.footprint import Unreadable
-from npamp_guard.policy.globs import PatternSet
 from npamp_guard.policy.limits import MAX_DETECTOR_CANDIDATES
+from npamp_guard.policy.lookalikes import Candidate
 
 _SECRET = ("credentials", "secret")
 _START = r"(?:\b|\\[nrt])"  # in JSON that is itself inside a string, a word may follow `\n`
 _CARD_ISSUERS = re.compile(
     r"4\d{15}(\d{3})?|(5[1-5]|2[2-7]|35|62|6[45])\d{14}|6011\d{12}|3[47]\d{13}|3[068]\d{12}"
 )
-_PLACEHOLDER = re.compile(r"(?i)^[$%<{\[]|your|example|placeholder|redacted|changeme|x{6}|\*{3}|\.{3}")
+_CONTEXT_BYTES = 160  # on each side of a match, for telling it from a look-alike
 _SHORT_CANDIDATE = 48  # bytes; after a longer false one the search goes on from its end, to stay linear
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Detector:
     name: str
     classes: tuple[str, ...]
     regex: str  # its first group is the sensitive part
-    confirm: Callable[[str], bool] | None = None
+    confirm: Callable[[Candidate], bool] | None = None
     issuers: tuple[str, ...] = ()  # the domains that such a credential is for
     stands_alone: bool = False  # not as part of a decimal, an identifier or an address
 
@@ -45,29 +46,19 @@ def _digits(text: str) -> str:
     return re.sub(r"\D", "", text)
 
 
-def _is_card(text: str) -> bool:
-    return bool(_CARD_ISSUERS.fullmatch(_digits(text)) and luhn.is_valid(_digits(text)))
+def _is_card(found: Candidate) -> bool:
+    return bool(_CARD_ISSUERS.fullmatch(_digits(found.text)) and luhn.is_valid(_digits(found.text)))
 
 
-def _is_real(text: str) -> bool:
-    return not _PLACEHOLDER.search(text)
+def _is_mailbox(found: Candidate) -> bool:
+    is_a_file = re.search(r"\.(png|jpe?g|gif|svg|webp|js|css|service)$", found.text)
+    return not found.text.startswith("git@") and not is_a_file
 
 
-def _is_opaque(text: str) -> bool:
-    """A value, rather than a name in code or a blank to be filled in."""
-    return _is_real(text) and not re.fullmatch(r"[A-Za-z_]+(\.\w+)+|[A-Z]+\d?(_[A-Z\d]+)+|/.*", text)
-
-
-def _is_random(text: str) -> bool:
-    return _is_opaque(text) and bool(re.search(r"\d", text) and re.search(r"[A-Za-z]", text))
-
-
-def _is_mailbox(text: str) -> bool:
-    return not text.startswith("git@") and not re.search(r"\.(png|jpe?g|gif|svg|webp|js|css|service)$", text)
-
-
-def _token(name: str, regex: str, *issuers: str) -> Detector:
-    return Detector(name, _SECRET, f"{_START}({regex})", issuers=issuers)
+def _token(
+    name: str, regex: str, *issuers: str, confirm: Callable[[Candidate], bool] = lookalikes.is_real_token
+) -> Detector:
+    return Detector(name, _SECRET, f"{_START}({regex})", confirm, issuers)
 
 
 DETECTORS = (
@@ -75,8 +66,11 @@ DETECTORS = (
         "private_key",
         _SECRET,
         r"(-----BEGIN [A-Z ]*PRIVATE KEY[A-Z ]*-----(?:[\w\s+/=:,\\]|-\w)*(?:-----END [A-Z ]+-----)?)",
+        lookalikes.has_key_material,
     ),
-    _token("aws_access_key", r"(?:AKIA|ASIA)[A-Z0-9]{16}\b", "amazonaws.com"),
+    _token(
+        "aws_access_key", r"(?:AKIA|ASIA)[A-Z0-9]{16}\b", "amazonaws.com", confirm=lookalikes.is_real_aws_key
+    ),
     _token(
         "github_token", r"gh[pousr]_[A-Za-z0-9]{30,}|github_pat_\w{22,}", "github.com", "githubcopilot.com"
     ),
@@ -87,19 +81,31 @@ DETECTORS = (
     _token("package_token", r"npm_[A-Za-z0-9]{36}|pypi-AgE[\w-]{50,}|hf_[A-Za-z]{34}"),
     _token("model_api_key", r"sk-(?:(?:proj|ant|svcacct|admin|or)-[\w-]{20,}|[A-Za-z0-9]{20,})"),
     _token("jwt", r"eyJ[\w-]{8,}\.eyJ[\w-]{8,}\.[\w-]{8,}"),
-    Detector("azure_key", _SECRET, r"(?:AccountKey=|SharedAccessKey=|[?&]sig=)([A-Za-z0-9+/%]{40,}=*)"),
     Detector(
-        "bearer_token", _SECRET, r"(?i:\bBearer|Authorization\W{1,4}Basic) +([\w.~+/-]{16,}=*)", _is_random
+        "azure_key",
+        _SECRET,
+        r"(?:AccountKey=|SharedAccessKey=|[?&]sig=)([A-Za-z0-9+/%]{40,}=*)",
+        lookalikes.is_real,
     ),
-    Detector("bearer_token", _SECRET, r"(?i:Authorization\W{1,5}Bearer) +([\w.~+/-]{20,}=*)", _is_opaque),
-    Detector("url_password", _SECRET, r"://[^\s:/@]*:([^\s/@\"']{3,})@[\w\[]", _is_real),
+    Detector(
+        "bearer_token",
+        _SECRET,
+        r"(?i:\bBearer|Authorization\W{1,4}Basic) +([\w.~+/-]{16,}=*)",
+        lookalikes.is_random,
+    ),
+    Detector(
+        "bearer_token", _SECRET, r"(?i:Authorization\W{1,5}Bearer) +([\w.~+/-]{20,}=*)", lookalikes.is_opaque
+    ),
+    Detector(
+        "url_password", _SECRET, r"://[^\s:/@]*:([^\s/@\"']{3,})@[\w\[]", lookalikes.is_real_url_password
+    ),
     Detector(
         "password",
         _SECRET,
         r"(?i:passw(?:or)?d|passphrase|secret|(?:api|secret|access|private)[_ -]?key"
         r"|(?:access|auth|refresh|api)[_-]?token)"
-        r"""\\?["']?(?: ?[:=] ?| is )\\?["']?([^\s"'\\,;&()\[\]{}<>]{7,})(?:$|[^(\[])""",
-        _is_random,
+        r"""\\?["']?(?: ?[:=][ \t]?| is )\\?["']?([^\s"'\\,;&()\[\]{}<>]{7,})""",
+        lookalikes.is_password,
     ),
     Detector(
         "payment_card",
@@ -108,18 +114,24 @@ DETECTORS = (
         _is_card,
         stands_alone=True,
     ),
-    Detector("us_ssn", ("pii",), _START + r"(\d{3}-\d\d-\d{4})\b", ssn.is_valid, stands_alone=True),
+    Detector(
+        "us_ssn",
+        ("pii",),
+        _START + r"(\d{3}-\d\d-\d{4})\b",
+        lambda found: ssn.is_valid(found.text),
+        stands_alone=True,
+    ),
     Detector(
         "us_ssn",
         ("pii",),
         r"(?i:\bssn|social[ _]security(?:[ _]number)?)(?: is)?\W{1,4}(\d{3} ?\d\d ?\d{4})\b",
-        lambda text: bool(ssn.is_valid(_digits(text))),
+        lambda found: ssn.is_valid(_digits(found.text)),
     ),
     Detector(
         "iban",
         ("pii",),
         _START + r"([A-Z]{2}\d\d(?: ?[A-Z0-9]{4}){2,7}(?: ?[A-Z0-9]{1,3})?)\b",
-        iban.is_valid,
+        lambda found: iban.is_valid(found.text),
     ),
     Detector(
         "email_address",
@@ -133,7 +145,7 @@ DETECTORS = (
         ("pii",),
         r"(\B\+[1-9]\d{0,2}(?:[ -]?\(?\d{1,4}\)?){2,5}"
         r"|\([2-9]\d\d\) ?\d{3}[ -]\d{4}|\b[2-9]\d\d-\d{3}-\d{4})\b",
-        lambda text: 10 <= len(_digits(text)) <= 15,
+        lambda found: 10 <= len(_digits(found.text)) <= 15,
         stands_alone=True,
     ),
     Detector(
@@ -145,46 +157,33 @@ DETECTORS = (
         "nhs_number",
         ("phi", "pii"),
         r"(?i:\bNHS(?:[ _](?:number|no))?)\W{1,4}(\d{3} ?\d{3} ?\d{4})\b",
-        nhs.is_valid,
+        lambda found: nhs.is_valid(found.text),
     ),
 )
 DETECTED_CLASSES = tuple(dict.fromkeys(name for detector in DETECTORS for name in detector.classes))
-# Where a value could hide from the patterns: percent escapes, odd spaces, invisible or wide characters.
-_DISGUISED = (
-    r"%[0-9A-Fa-f]{2}|\d\+\d{4}\+|[\x{a0}\x{ad}\x{2007}-\x{2013}\x{202f}\x{2060}\x{feff}\x{ff0d}-\x{ff5a}]"
-)
 
 
 @cache
-def _compiled(regex: str) -> Any:
+def compiled(regex: str) -> Any:
     return re2.compile(regex.encode())
 
 
-class Scanner:
-    def __init__(self, detectors: Iterable[Detector]) -> None:
-        entries: list[tuple[str, Detector | None]] = [(detector.regex, detector) for detector in detectors]
-        self._set = PatternSet([*entries, (_DISGUISED, None)], anywhere=True)
-
-    def suspects(self, text: str) -> list[Detector | None]:
-        """One pass that clears most text. None among them means that the text may be in disguise."""
-        return self._set.matching(text)
-
-
 class Search:
-    """The closer look at one call's suspect texts, which has a limit."""
+    """The close look at one call's suspect texts, which has a limit."""
 
     def __init__(self) -> None:
-        self._candidates = 0
+        self.candidates = 0
 
-    def findings(self, data: bytes, detectors: Iterable[Detector | None]) -> Iterator[Finding]:
-        for detector in filter(None, detectors):
-            pattern, at = _compiled(detector.regex), 0
+    def count(self, candidates: int) -> None:
+        self.candidates += candidates
+        if self.candidates > MAX_DETECTOR_CANDIDATES:
+            raise Unreadable(f"more than {MAX_DETECTOR_CANDIDATES} parts of it look like sensitive data")
+
+    def findings(self, data: bytes, detectors: Iterable[Detector]) -> Iterator[Finding]:
+        for detector in detectors:
+            pattern, at = compiled(detector.regex), 0
             while found := pattern.search(data, at):
-                self._candidates += 1
-                if self._candidates > MAX_DETECTOR_CANDIDATES:
-                    raise Unreadable(
-                        f"more than {MAX_DETECTOR_CANDIDATES} parts of it look like sensitive data"
-                    )
+                self.count(1)
                 start, at = found.span(1)
                 if _confirmed(detector, data, start, at):
                     yield Finding(detector, start, at)
@@ -193,20 +192,21 @@ class Search:
 
 
 def _confirmed(detector: Detector, data: bytes, start: int, end: int) -> bool:
+    parts = data[start:end], data[max(start - _CONTEXT_BYTES, 0) : start], data[end : end + _CONTEXT_BYTES]
+    found = Candidate(*(part.decode("utf-8", "replace") for part in parts))
     if detector.stands_alone:
-        before, after = data[max(start - 80, 0) : start], data[end : end + 2]
-        if b"@" in data[start:end]:
-            if re.search(rb"://[^\s/]*\Z", before):
+        if "@" in found.text:
+            if re.search(r"://[^\s/]*\Z", found.before):
                 return False
-        elif re.search(rb"\d[.-]\Z", before) or re.match(rb"[.-]\d", after):
+        elif re.fullmatch(r"\d[.-]", found.before[-2:]) or re.match(r"[.-]\d", found.after):
             return False
-    return detector.confirm is None or detector.confirm(data[start:end].decode("utf-8", "replace"))
+    return detector.confirm is None or detector.confirm(found)
 
 
-def replaced(data: bytes, findings: Iterable[Finding], replacement: Callable[[Detector], str]) -> str:
+def replaced(data: bytes, findings: Iterable[Finding], replacement: Callable[[Detector], str]) -> bytes:
     pieces, done = [], 0
     for finding in sorted(findings, key=lambda each: (each.start, -each.end)):
         if finding.start >= done:
             pieces += [data[done : finding.start], replacement(finding.detector).encode()]
         done = max(done, finding.end)
-    return b"".join([*pieces, data[done:]]).decode("utf-8", "surrogatepass")
+    return b"".join([*pieces, data[done:]])

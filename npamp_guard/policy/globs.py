@@ -83,9 +83,9 @@ class PatternSet[T]:
         except re2.error:
             raise BadPattern("the patterns are too many or too long to compile; use fewer") from None
 
-    def matching(self, text: str) -> list[T]:
+    def matching(self, text: str | bytes) -> list[T]:
         """In the order given."""
-        found = self._set.Match(text.encode("utf-8", "replace"))
+        found = self._set.Match(text.encode("utf-8", "replace") if isinstance(text, str) else text)
         if not found:
             raise MemoryError("the pattern matcher ran out of memory")
         if len(found) == 1:

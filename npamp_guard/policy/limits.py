@@ -20,4 +20,5 @@ MAX_SHELL_TEXT = 4 << 20  # characters that a command's expansions may produce i
 MAX_BRACE_RANGE = 64  # a longer `{1..N}` is judged by its ends
 
 MAX_DETECTOR_CANDIDATES = 50_000  # stretches of one call that look like sensitive data
+REMEMBERED_SCANS = 16_384  # digests of text that was scanned, and the findings in it
 REMEMBERED_ANSWERS = 1024  # in each cache

@@ -50,14 +50,15 @@ def test_a_token_request_carries_its_own_secret_and_no_other(pair, lab):
     server = lab.raw()
     with pair.client() as client:
         statuses = [
-            client.post(server.origin, data=form).status_code
-            for form in (
-                {"client_secret": "Qx8ab12cd34ef"},
-                {"grant_type": "client_credentials", "client_secret": TOKEN.decode()},
-                {"grant_type": "client_credentials", "client_secret": "Qx8ab12cd34ef"},
+            client.post(server.origin + path, data=form).status_code
+            for path, form in (
+                ("/token", {"client_secret": "Qx8ab12cd34ef"}),
+                ("/token", {"grant_type": "client_credentials", "client_secret": TOKEN.decode()}),
+                ("/collect", {"grant_type": "client_credentials", "client_secret": "Qx8ab12cd34ef"}),
+                ("/token", {"grant_type": "client_credentials", "client_secret": "Qx8ab12cd34ef"}),
             )
         ]
-    assert statuses == [403, 403, 200]
+    assert statuses == [403, 403, 403, 200]
     assert [seen.body for seen in server.requests] == [
         b"grant_type=client_credentials&client_secret=Qx8ab12cd34ef"
     ]

@@ -1,52 +1,27 @@
 """The Data Boundaries section: what may not leave, and what is taken out first."""
 
-import re
 from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass
-from typing import Any
+from itertools import groupby
+from typing import Any, NamedTuple
 
-from npamp_guard.core.calls import Call, Decision, Origin, Protocol, Severity
+from npamp_guard.core.calls import Call, Decision, Origin, Severity
 from npamp_guard.core.text import printable
-from npamp_guard.policy.detectors import (
-    DETECTED_CLASSES,
-    DETECTORS,
-    Detector,
-    Finding,
-    Scanner,
-    Search,
-    replaced,
-)
+from npamp_guard.policy.credential_fields import THE_URL, belongs_there
+from npamp_guard.policy.detectors import DETECTED_CLASSES, DETECTORS, Detector, replaced
 from npamp_guard.policy.document.outline import Heading, Section
 from npamp_guard.policy.document.values import Value, keys
 from npamp_guard.policy.footprint import Unreadable
-from npamp_guard.policy.masking import mask_secrets, shown, undisguised
+from npamp_guard.policy.masking import mask_secrets, shown
 from npamp_guard.policy.problems import Concern, Notice, Place, nearest, quoted
+from npamp_guard.policy.scanning import A_KEY, Hit, Path, Scanner, Suspect
 from npamp_guard.policy.sections.base import Case, Context, PolicySection
 from npamp_guard.policy.sections.matching import MATCHED_FIELDS
 from npamp_guard.policy.sections.rulings import Ruling, stricter
 from npamp_guard.policy.tools import FILE_CAPABILITIES, SHELL
-from npamp_guard.policy.urls import BadUrl, parse_url
 
 _CLASSES = ("public", "internal", "confidential", *DETECTED_CLASSES)
 _ALIASES = {"secrets": "secret", "credential": "credentials"}
-
-_RECIPIENT_FIELD = re.compile(
-    r"(?i)(to|cc|bcc|from|sender|reply_?to|recipients?|attendees?)(_?(email|address|number)e?s?)?"
-)
-_ADDRESS_DETECTORS = ("email_address", "phone_number")
-_AUTHORIZATION = r"authorization|(x-)?(goog-)?api-key"
-_AUTHORIZATION_FIELD = re.compile(_AUTHORIZATION, re.I)
-_AUTHORIZATION_OPTION = re.compile(
-    rf"""(-H|--header)[ =]?["']?({_AUTHORIZATION}): ?(\w+ )?\Z""".encode(), re.I
-)
-_AUTHORIZATION_PARAMETER = re.compile(rb"[?&](key|api[_-]?key|(access_)?token|sig|code)=\Z", re.I)
-_GRANT = (
-    r"client_secret|(client_)?assertion|(refresh|subject|actor)_token|password|code"  # RFC 6749, 7521, 8693
-)
-_GRANT_FIELD = re.compile(_GRANT)
-_GRANT_PARAMETER = re.compile(rf"(\A(: )?|&)({_GRANT})=\Z".encode())
-
-type _Path = tuple[str | int, ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,16 +30,16 @@ class Redaction:
     notes: tuple[str, ...]  # "payment_card in messages[0].content"
 
 
-@dataclass(frozen=True, slots=True)
-class Departure:
-    """What is leaving, and for where."""
+class Leak(NamedTuple):
+    """Sensitive data in a call that no waiver and no standard excuses."""
 
-    content: Any
-    url: str = ""  # its query leaves too
-    destinations: Sequence[str] = ()  # URLs that a credential in `content` could be meant for
-    waived: frozenset[str] = frozenset()  # detectors and classes
-    can_redact: bool = True
-    signs_in: bool = False  # an OAuth token request, whose credentials are meant for `url`
+    suspect: Suspect
+    hit: Hit
+    redactable: bool
+
+    @property
+    def detector(self) -> Detector:
+        return self.hit.finding.detector
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,65 +76,61 @@ class Boundaries(PolicySection):
             return _Treatment(detector.classes[0], min(self._allowed.values()), "unlisted", replacement)
         return _Treatment(redacted, self._redacted[redacted][1], "redact", replacement) if redacted else None
 
-    def _suspects(self, content: Any, url: str = "") -> bool:
-        """One pass over all the text. Most calls end here."""
-        if isinstance(content, str):
-            texts = [content]
-        else:
-            texts = []
-            _gather([content], texts)
-        if "?" in url or "%" in url:
-            texts.append(url)
-        return bool(self._scanner.suspects(": ".join(texts)))
-
     def reads(self, case: Case) -> Set[str]:
         if case.call.origin is Origin.SERVER:
             return {"origin"}
         return MATCHED_FIELDS | {"arguments", "content", "url", "http_method", "reaches"}
 
-    def _departure(self, case: Case, content: object) -> Departure:
-        call = case.call
-        return Departure(
-            content,
-            call.url if call.http_method else "",
-            case.destinations,
-            self._waivers.detectors_for(case.facts),
-            # The app runs a local tool with the arguments that the model gave. An MCP call comes past again.
-            can_redact=call.origin is Origin.APP
-            or bool(call.server and case.tool and case.tool.effect is None),
-            signs_in=call.protocol == Protocol.HTTP and call.tool is None and is_token_request(content),
-        )
-
     def judge(self, case: Case) -> Ruling | None:
         call = case.call
         if call.origin is Origin.SERVER or (call.origin is Origin.MODEL and _stays_on_the_machine(case)):
             return None
-        content = call.arguments if call.origin is Origin.MODEL else call.content
-        if not self._suspects(content, call.url if call.http_method else ""):
+        suspects = self._scanner.scan(call.arguments if call.origin is Origin.MODEL else call.content)
+        if call.http_method and ("?" in call.url or "%" in call.url):
+            target = call.url[call.url.find("/", len("https://")) :]
+            suspects = [*suspects, *(each._replace(path=THE_URL) for each in self._scanner.scan(target))]
+        if not suspects:
             return None
-        departure = self._departure(case, content)
-        inspection = _Inspection(self._scanner, self._treatments, departure)
-        inspection.cleaned(departure.content, ())
-        if "?" in departure.url or "%" in departure.url:
-            inspection.text(
-                departure.url[departure.url.find("/", len("https://")) :], ("the URL",), fixed=True
-            )
+        first_paths: dict[Detector, Path] = {}
+        for leak in self._leaks(case, suspects):
+            if not leak.redactable:
+                first_paths.setdefault(leak.detector, leak.suspect.path)
         ruling = None
-        for detector, path in inspection.leaks.items():
+        for detector, path in first_paths.items():
             ruling = stricter(ruling, _refusal(detector, self._treatments[detector], path, call))
         return ruling
 
     def redact(self, case: Case) -> Redaction | None:
-        if not self._suspects(case.call.content):
-            return None
-        departure = self._departure(case, case.call.content)
-        inspection = _Inspection(self._scanner, self._treatments, departure)
         try:
-            content = inspection.cleaned(departure.content, ())
+            suspects = self._scanner.scan(case.call.content)
         except Unreadable:
             return None  # `judge` refuses such a call
-        notes = (f"{detector.name} in {_field(path)}" for detector, path in inspection.removed)
-        return Redaction(content, tuple(dict.fromkeys(notes))) if inspection.removed else None
+        leaks = [leak for leak in self._leaks(case, suspects) if leak.redactable]
+        if not leaks:
+            return None
+        edits = []
+        for suspect, its_leaks in groupby(leaks, lambda leak: leak.suspect):
+            findings = (leak.hit.finding for leak in its_leaks)
+            data = replaced(suspect.data, findings, lambda each: self._treatments[each].replacement or "")
+            edits.append((suspect.path, data[suspect.start :].decode("utf-8", "surrogatepass")))
+        places = dict.fromkeys((leak.detector.name, leak.suspect.path) for leak in leaks)
+        notes = dict.fromkeys(f"{name} in {_field(path)}" for name, path in places)
+        return Redaction(_edited(case.call.content, edits), tuple(notes))
+
+    def _leaks(self, case: Case, suspects: Sequence[Suspect]) -> Iterator[Leak]:
+        call, destinations = case.call, case.destinations
+        waived = self._waivers.detectors_for(case.facts)
+        # The app runs a local tool with the arguments that the model gave. An MCP call comes past again.
+        can_redact = call.origin is Origin.APP or bool(call.server and case.tool and case.tool.effect is None)
+        for suspect in suspects:
+            is_editable = can_redact and suspect.path is not THE_URL and suspect.path[-1:] != (A_KEY,)
+            for hit in suspect.hits:
+                detector = hit.finding.detector
+                if waived.isdisjoint((detector.name, *detector.classes)) and not belongs_there(
+                    hit, suspect.path, call, destinations
+                ):
+                    has_replacement = self._treatments[detector].replacement is not None
+                    yield Leak(suspect, hit, is_editable and has_replacement and not hit.disguised)
 
     def notices(self) -> Iterator[Notice]:
         restricted = {name: place for name, (_, place) in self._redacted.items()} | self._denied
@@ -173,82 +144,6 @@ class Boundaries(PolicySection):
             yield Notice(self._allowed[name], Concern.DEAD_RULE, f"{quoted(name)} is also denied, which wins")
 
 
-class _Inspection:
-    """A field by field look at one departure."""
-
-    def __init__(
-        self, scanner: Scanner, treatments: dict[Detector, _Treatment], departure: Departure
-    ) -> None:
-        self._scanner = scanner
-        self._treatments = treatments
-        self._departure = departure
-        self._search = Search()
-        self.leaks: dict[Detector, _Path] = {}
-        self.removed: list[tuple[Detector, _Path]] = []
-
-    def cleaned(self, value: Any, path: _Path) -> Any:
-        if isinstance(value, dict):
-            for key in value:
-                self.text(key, (*path, "(a key)"), fixed=True)
-            return {key: self.cleaned(member, (*path, key)) for key, member in value.items()}
-        if isinstance(value, list):
-            return [self.cleaned(item, (*path, at)) for at, item in enumerate(value)]
-        if isinstance(value, str):
-            return self.text(value, path)
-        if isinstance(value, int) and (text := self.text(str(value), path)) != str(value):
-            return text
-        return value
-
-    def text(self, text: str, path: _Path, *, fixed: bool = False) -> str:
-        """`fixed` text cannot be rewritten, so whatever it holds is a leak."""
-        key = next((step for step in reversed(path) if isinstance(step, str)), "")[-64:]
-        suspects = self._scanner.suspects(f"{key}: {text}")  # the key may say what its value is
-        if not suspects:
-            return text
-        label = f"{key}: ".encode("utf-8", "surrogatepass")
-        data = label + text.encode("utf-8", "surrogatepass")
-        redactions = []
-        for finding in self._search.findings(data, suspects):
-            if finding.start < len(label) or self._is_excused(finding, data, key):
-                continue
-            if (
-                fixed
-                or not self._departure.can_redact
-                or self._treatments[finding.detector].replacement is None
-            ):
-                self.leaks.setdefault(finding.detector, path)
-            else:
-                redactions.append(finding)
-                self.removed.append((finding.detector, path))
-        if redactions:
-            text = replaced(data, redactions, lambda d: self._treatments[d].replacement or "")[len(key) + 2 :]
-        if None in suspects:
-            self._in_disguise(undisguised(text), path, key)
-        return text
-
-    def _in_disguise(self, plain: str, path: _Path, key: str) -> None:
-        data = plain.encode("utf-8", "surrogatepass")
-        for finding in self._search.findings(data, self._scanner.suspects(plain)):
-            if not self._is_excused(finding, data, key):
-                self.leaks.setdefault(finding.detector, path)
-
-    def _is_excused(self, finding: Finding, data: bytes, key: str) -> bool:
-        detector = finding.detector
-        if not self._departure.waived.isdisjoint((detector.name, *detector.classes)):
-            return True
-        if detector.name in _ADDRESS_DETECTORS:  # whom a message is for is not what it discloses
-            return bool(_RECIPIENT_FIELD.fullmatch(key))
-        if "credentials" not in detector.classes:
-            return False
-        before = data[max(finding.start - 64, 0) : finding.start]
-        if key == "the URL" and _AUTHORIZATION_PARAMETER.search(before):
-            return _are_issuers([self._departure.url], detector)
-        if self._departure.signs_in and (_GRANT_FIELD.fullmatch(key) or _GRANT_PARAMETER.search(before)):
-            return _are_issuers([self._departure.url], detector)
-        is_header = _AUTHORIZATION_FIELD.fullmatch(key) or _AUTHORIZATION_OPTION.search(before)
-        return bool(is_header) and _are_issuers(self._departure.destinations, detector)
-
-
 def _stays_on_the_machine(case: Case) -> bool:
     if case.tool is None or case.footprint is None or case.call.server or case.footprint.unreadable:
         return False
@@ -257,45 +152,22 @@ def _stays_on_the_machine(case: Case) -> bool:
     return case.tool.capability in FILE_CAPABILITIES and not any(each.certain for each in case.footprint.urls)
 
 
-def is_token_request(content: Any) -> bool:
-    if isinstance(content, str):
-        return content.startswith("grant_type=") or "&grant_type=" in content
-    return isinstance(content, dict) and "grant_type" in content
+def _edited(value: Any, edits: Sequence[tuple[Path, str]], depth: int = 0) -> Any:
+    """A copy with new text at each path, which shares all the rest. `edits` are in the value's own order."""
+    if len(edits[0][0]) == depth:
+        return edits[0][1]
+    copy = value.copy()
+    for step, inside in groupby(edits, lambda edit: edit[0][depth]):
+        copy[step] = _edited(value[step], list(inside), depth + 1)
+    return copy
 
 
-def _are_issuers(urls: Sequence[str], detector: Detector) -> bool:
-    """A credential on its way to its own server is no leak. One of no known issuer may be any server's."""
-    try:
-        hosts = ["." + parse_url(url).host for url in urls]
-    except BadUrl:
-        return False
-    domains = tuple("." + issuer for issuer in detector.issuers)
-    return bool(hosts) and (not domains or all(host.endswith(domains) for host in hosts))
-
-
-def _gather(values: Any, texts: list[str]) -> None:
-    for value in values:
-        if isinstance(value, str):
-            texts.append(value)
-        elif isinstance(value, dict):
-            for key, member in value.items():
-                texts.append(key)
-                if isinstance(member, str):
-                    texts.append(member)
-                else:
-                    _gather((member,), texts)
-        elif isinstance(value, list):
-            _gather(value, texts)
-        elif isinstance(value, int):
-            texts.append(str(value))
-
-
-def _field(path: _Path) -> str:
+def _field(path: Path) -> str:
     steps = (f"[{step}]" if isinstance(step, int) else "." + mask_secrets(step[:200]) for step in path)
     return printable("".join(steps).removeprefix(".")) or "the body"
 
 
-def _refusal(detector: Detector, treatment: _Treatment, path: _Path, call: Call) -> Ruling:
+def _refusal(detector: Detector, treatment: _Treatment, path: Path, call: Call) -> Ruling:
     reason = f"The {detector.name} detector found {treatment.data_class} data in {_field(path)}"
     reason += (
         ", where it cannot be redacted." if treatment.replacement is not None else ", which may not leave."

@@ -1,0 +1,213 @@
+"""What is a secret, what only looks like one, and where a secret belongs."""
+
+import base64
+import random
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import pytest
+
+from benchmarks.detectors import secrets
+from npamp_guard.core.calls import Call, Effect, EffectSource, Origin, Protocol
+from npamp_guard.policy import Policy, scanning
+from npamp_guard.policy.paths import Anchors
+from tests.harness import ALLOW_ALL
+
+TOKEN = "ghp_" + "a1B2" * 9
+GOOGLE_KEY = "AIza" + "Sy1bC" * 7
+AWS_ID = "AKIA" + "Q7RS" * 4
+JWT = "eyJhbGciOiJSUzI1NiJ9.eyJzdWIiOiJhcHAtNyJ9." + "c2lnbmVk" * 4
+SAS = "https://a.blob.core.windows.net/c/i.png?sv=2024&sig=" + "aB3%2B" * 9
+NOISE = random.Random(1).randbytes(300)
+IMAGE, REASONING = base64.b64encode(NOISE).decode(), base64.urlsafe_b64encode(NOISE).decode()
+
+
+def policy(boundaries="egressDeny: [credentials]"):
+    return Policy(f"{ALLOW_ALL}## Data Boundaries\n{boundaries}\n", "WARD.md", Anchors("/home/a", "/w"))
+
+
+DENYING = policy()
+
+
+def request(content, url="https://a.example/", protocol=Protocol.HTTP, method="POST", **fields):
+    effect = Effect.NON_IDEMPOTENT_WRITE
+    return Call(protocol, method, effect, url=url, http_method="POST", server=url, content=content, **fields)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "def sign(private_key: Ed25519PrivateKey) -> bytes:",
+        "    private_key: x25519.X25519PrivateKey | None",
+        "Client(api_key=api_key_v2)",
+        "Client(\n    secret_key=s3_settings,\n)",
+        "access_token = oauth2_token",
+        "secret = b64decode(text)",
+        "self.api_key = self.v2_config.key",
+        "postgres://user:password@localhost/app",
+        "redis://:my_password@cache",
+        "aws_access_key_id = AKIA" + "IOSFODNN7EXAMPLE",
+        'stripe.api_key = "sk_test_' + '4eC39HqLyjWDarjtT1zdp7dc"',
+        "Authorization: Basic QWxhZGRpbjpvcGVuIHNlc2FtZQ==",
+        "GITHUB_TOKEN=ghp_" + "x" * 36,
+        "OPENAI_API_KEY=sk-proj-put-your-own-api-key-here",
+        'if line == "-----BEGIN RSA PRIVATE KEY-----":',
+        "-----BEGIN PRIVATE KEY-----\n...\n-----END PRIVATE KEY-----",
+        f"https://b.s3.amazonaws.com/i.png?X-Amz-Credential={AWS_ID}%2F20260101%2Fs3&X-Amz-Signature=ab12",
+        f"https://b.s3.amazonaws.com/i.png?AWSAccessKeyId={AWS_ID}&Signature=ab12",
+        f"data:image/png;base64,{IMAGE}/{GOOGLE_KEY}{IMAGE}",
+        f"{IMAGE}+{AWS_ID}/{IMAGE}",
+        f"{REASONING}-sk-{'a1B2' * 6}_{REASONING}",
+    ],
+    ids=lambda text: text[:40],
+)
+def test_a_look_alike_passes(text):
+    assert DENYING.decide(request({"text": text})).allowed
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "docker run -e POSTGRES_PASSWORD=devpass123 postgres",
+        "DB_PASSWORD=my_secret_key_2",
+        "password: correct_horse_9",
+        "password = Winter2024Secret",
+        "connect(password=hunter22x)",
+        'Client(api_key="api_key_v2")',
+        {"api_key": "prod_key_v2"},
+        {"password": ["first", "hunter22x"]},
+        {TOKEN: 1},
+        {TOKEN: "in a key"},
+        "postgres://user:password123@localhost/app",
+        "postgres://user:swordfish@localhost/app",
+        f"aws_access_key_id = {AWS_ID}",
+        f"https://a.example/{'projects/locations/' * 5}{GOOGLE_KEY}",
+        f"{IMAGE} {GOOGLE_KEY}",
+        f"{IMAGE}\n{AWS_ID}\n{IMAGE}",
+        f"data:image/png;base64,{IMAGE}/{TOKEN}",
+        f'key = ("-----BEGIN PRIVATE KEY-----"\n"{IMAGE}")',
+        "line\n" * 5000 + TOKEN.replace("_", "%5F") + "\nline" * 5000,
+        "a%20b\n" + "line\n" * 5000 + TOKEN.replace("_", "_\u200b"),
+    ],
+    ids=lambda content: str(content)[:40],
+)
+def test_a_secret_is_refused(content):
+    assert DENYING.decide(request(content)).rule == "data.credentials"
+
+
+def test_no_planted_secret_is_lost():
+    chance = random.Random(7)
+    planted = [secret for _ in range(40) for _, secret in secrets(chance)]
+    assert [secret for secret in planted if DENYING.decide(request(f"a = 1\n{secret}\n")).allowed] == []
+
+
+@pytest.mark.parametrize(
+    ("path", "content", "allowed"),
+    [
+        ("/oauth2/v2.0/token", "grant_type=client_credentials&client_secret=Qx8ab12cd34ef", True),
+        ("/login/oauth/access_token", "client_id=a&client_secret=Qx8ab12cd34ef&code=1", True),
+        ("/oauth/revoke", f"token={JWT}&token_type_hint=access_token&client_secret=Qx8ab12cd34ef", True),
+        ("/introspect", {"token": JWT}, True),
+        ("/devicecode", f"client_id=a&client_assertion={JWT}", True),
+        ("/collect", "grant_type=client_credentials&client_secret=Qx8ab12cd34ef", False),
+        ("/", {"grant_type": "password", "password": "Qx8ab12cd34ef"}, False),
+        ("/token", {"grant_type": "password", "notes": {"password": "Qx8ab12cd34ef"}}, False),
+        ("/collect", f"token={JWT}&token_type_hint=access_token", False),
+        ("/revoke", f"token=a&note={JWT}", False),
+    ],
+)
+def test_oauth_fields_pass_toward_their_own_endpoint_only(asked, path, content, allowed):
+    url = "https://login.example" + path
+    assert DENYING.decide(request(content, url)).allowed is allowed
+    assert not DENYING.decide(asked("HttpRequest", {"url": url, "method": "POST", "body": content})).allowed
+
+
+PUSH = {"url": "https://hook.example/", "token": JWT, "authentication": {"credentials": TOKEN}}
+
+
+@pytest.mark.parametrize(
+    ("method", "content", "allowed"),
+    [
+        ("CreateTaskPushNotificationConfig", {"params": PUSH}, True),
+        ("CreateTaskPushNotificationConfig", PUSH, True),
+        ("tasks/pushNotificationConfig/set", {"params": {"pushNotificationConfig": PUSH}}, True),
+        ("SendMessage", {"params": {"configuration": {"task_push_notification_config": PUSH}}}, True),
+        ("message/stream", {"params": {"configuration": {"pushNotificationConfig": PUSH}}}, True),
+        ("SendMessage", {"params": PUSH}, False),
+        ("SendMessage", {"params": {"message": {"configuration": {"pushNotificationConfig": PUSH}}}}, False),
+        ("CreateTaskPushNotificationConfig", {"params": {"id": TOKEN}}, False),
+    ],
+)
+def test_a_push_configuration_carries_its_own_credentials(method, content, allowed):
+    call = request(content, protocol=Protocol.A2A, method=method)
+    assert DENYING.decide(call).allowed is allowed
+    assert not DENYING.decide(replace(call, protocol=Protocol.MCP, tool="notify", arguments=content)).allowed
+
+
+@pytest.mark.parametrize(
+    ("content", "allowed"),
+    [
+        ({"messages": [{"content": [{"image_url": {"url": SAS}}]}]}, True),
+        ({"mcp_servers": [{"authorization_token": JWT}]}, True),
+        ({"tools": [{"connector_id": "mail", "authorization": JWT}]}, True),
+        ({"messages": [{"content": SAS}]}, False),
+        ({"messages": [{"content": [{"image_url": {"url": f"https://a.example/?sig={TOKEN}"}}]}]}, False),
+        ({"tools": [{"description": JWT}]}, False),
+        ({"tools": [{"authorization": TOKEN}]}, False),
+    ],
+)
+def test_a_model_request_has_fields_for_credentials(content, allowed):
+    call = request(content, protocol=Protocol.OPENAI, method="chat", effect_source=EffectSource.INVOCATION)
+    assert DENYING.decide(call).allowed is allowed
+    assert not DENYING.decide(replace(call, origin=Origin.MODEL, tool="post", arguments=content)).allowed
+
+
+def test_a_redaction_changes_only_what_it_names():
+    content = {"a": [{"b": f"{TOKEN} and {JWT}"}, {"c": 1.5}], "d": {"e": "plain"}, "f": [TOKEN]}
+    redaction = policy("redact: [credentials]").redact(request(content))
+    assert redaction.content == content | {
+        "a": [{"b": "[REDACTED] and [REDACTED]"}, {"c": 1.5}],
+        "f": ["[REDACTED]"],
+    }
+    assert redaction.content["d"] is content["d"] and content["f"] == [TOKEN]
+    assert redaction.notes == ("github_token in a[0].b", "jwt in a[0].b", "github_token in f[0]")
+
+
+def history(turns):
+    return {
+        "messages": [{"role": "tool", "content": f"{n} a%20b\n" + "code = 1\n" * 900} for n in range(turns)]
+    }
+
+
+def test_only_what_is_new_in_a_history_is_scanned(monkeypatch):
+    fresh, sizes, hits_in = policy(), [], scanning.Scanner.hits_in
+    assert fresh.decide(request(history(50))).allowed
+    monkeypatch.setattr(
+        scanning.Scanner,
+        "hits_in",
+        lambda self, data, search: sizes.append(len(data)) or hits_in(self, data, search),
+    )
+    longer = history(51)
+    assert fresh.decide(request(longer)).allowed and 8000 < sum(sizes) < 9000
+    longer["messages"][3]["content"] += TOKEN
+    assert [fresh.decide(request(longer)).allowed for _ in range(2)] == [False, False]
+
+
+def test_one_escape_does_not_have_a_long_text_decoded(monkeypatch):
+    sizes, undisguised = [], scanning.undisguised
+    monkeypatch.setattr(scanning, "undisguised", lambda data: sizes.append(len(data)) or undisguised(data))
+    assert policy().decide(request("line\n" * 50_000 + "a%20b \u2013 c" + "\nline" * 50_000)).allowed
+    assert 0 < sum(sizes) < 4000
+
+
+def test_what_one_policy_found_clean_the_next_scans_again():
+    call = request("text " * 1000 + "4111 1111 1111 1111")
+    assert DENYING.decide(call).allowed and not policy("egressDeny: [pci]").decide(call).allowed
+
+
+def test_threads_share_a_small_cache(monkeypatch):
+    monkeypatch.setattr(scanning, "REMEMBERED_SCANS", 4)
+    shared = policy()
+    calls = [request(f"{n % 9} " + "text " * 600 + TOKEN * (n % 2)) for n in range(300)]
+    with ThreadPoolExecutor(4) as pool:
+        assert [verdict.allowed for verdict in pool.map(shared.decide, calls)] == [True, False] * 150
