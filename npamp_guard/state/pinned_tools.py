@@ -4,7 +4,7 @@ import difflib
 import hashlib
 import json
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from npamp_guard.state import limits
@@ -35,7 +35,10 @@ class PinnedTool:
         """Names this very change, so that accepting it cannot accept a later one."""
         if self.pin.changed is None:
             return None
-        return hashlib.sha256(key(self.server, self.name, self.pin.dumps()).encode()).hexdigest()[:20]
+        # Only these, so that the id is the same in every release that shares the store.
+        fields = asdict(self.pin)
+        change = json.dumps({name: fields[name] for name in ("accepted", "changed", "changed_back")})
+        return hashlib.sha256(key(self.server, self.name, change).encode()).hexdigest()[:20]
 
     def shown(self, mask: Callable[[Any], Any]) -> ShownTool:
         difference = [line[0] + mask(line[1:]) for line in self._difference()]
