@@ -4,14 +4,16 @@
 BIN := .venv/bin
 PIP_INSTALL := -m pip install -qq --disable-pip-version-check
 CONFORMANCE := @modelcontextprotocol/conformance@0.2.0-alpha.12
+RELEASE := 29a8612
 
-.PHONY: demo test lint bench old-maf conformance-suite
+.PHONY: demo test lint bench released old-maf conformance-suite
 
 demo: .venv/has-demo
 	@$(BIN)/npamp-guard demo
 
+# More workers than cores, since the tests spend much of their time waiting.
 test: .venv/has-dev
-	$(BIN)/pytest -n 2 --dist loadfile $(PYTEST_ARGS)
+	$(BIN)/pytest -n 4 --dist loadfile $(PYTEST_ARGS)
 
 lint: .venv/has-dev
 	$(BIN)/ruff check
@@ -23,8 +25,10 @@ bench: .venv/has-dev .venv-bench/has-fastmcp
 	$(BIN)/python -m benchmarks.run
 	$(BIN)/python -m benchmarks.recovery
 	$(BIN)/python -m benchmarks.audit
+	$(BIN)/python -m benchmarks.startup
 
-# Two optional installs. The tests that need one are skipped without it.
+# Optional installs. The tests that need one are skipped without it.
+released: build/released/has-source
 old-maf: .venv-old/has-maf
 conformance-suite: build/conformance/has-suite
 
@@ -35,6 +39,7 @@ conformance-suite: build/conformance/has-suite
 .venv/has-demo .venv/has-dev: .venv/has-%: pyproject.toml constraints.txt | .venv/bin/python
 	@echo "Installing npamp-guard[$*], which takes a minute or two"
 	@$(BIN)/python $(PIP_INSTALL) --constraint constraints.txt --editable ".[$*]"
+	@$(BIN)/python -m compileall -q npamp_guard  # pip does not, for an editable install
 	@touch .venv/has-demo $@
 
 .venv-old/has-maf: tests/harness/old-maf.txt | .venv-old/bin/python
@@ -43,6 +48,13 @@ conformance-suite: build/conformance/has-suite
 
 .venv-bench/has-fastmcp: | .venv-bench/bin/python
 	.venv-bench/bin/python $(PIP_INSTALL) fastmcp==4.2.10
+	@touch $@
+
+# The last release, which tests/release runs beside today's code. It needs a clone with its history.
+build/released/has-source: Makefile
+	rm -rf $(@D) && mkdir -p $(@D)
+	git archive --output $(@D)/source.tar $(RELEASE)
+	tar -x -f $(@D)/source.tar -C $(@D)
 	@touch $@
 
 # The suite needs Node 22, which npm brings as a package.
