@@ -1,25 +1,38 @@
 """The `npamp-guard` command. Each subcommand's module is imported only when it is asked for."""
 
+import gc
 import importlib
 import sys
-from importlib.metadata import version
 from typing import Annotated
 
 import typer
 
-from npamp_guard.core.errors import InputError
-
-# Each module has `command`: a function, or a Typer group.
-COMMANDS = (
-    *("run", "serve", "stdio", "init", "keygen", "demo"),
-    *("check", "status", "test", "learn", "replay"),
-    *("tools", "approvals", "audit", "trace", "ping"),
-)
+# Each has a module of its name, with `command`: a function, or a Typer group. `--help` imports none of them.
+COMMANDS = {
+    "run": "Run a command behind the guard.",
+    "serve": "Run the guards that a configuration file describes.",
+    "stdio": "Guard an MCP server that uses standard input and output.",
+    "init": "Write a working policy, key and configuration.",
+    "keygen": "Make a key for a guard.",
+    "demo": "Watch a real agent run behind two guards.",
+    "check": "Find errors and dead rules in a policy.",
+    "status": "Say which policy would be enforced here, and why.",
+    "test": "Judge a tool call without running it.",
+    "learn": "Draft a policy from an audit log.",
+    "replay": "List the decisions that another policy would change.",
+    "tools": "List the known tools, and accept those that changed.",
+    "approvals": "List and answer the calls that wait for a person.",
+    "audit": "Read the audit log, or prove that it is intact.",
+    "trace": "Draw a run's calls as a waterfall.",
+    "ping": "Check the connection to an N-PAMP peer.",
+}
 EXIT_BAD_INPUT = 2
 
 
 def _print_version(asked: bool) -> None:
     if asked:
+        from importlib.metadata import version
+
         print(f"npamp-guard {version('npamp-guard')}")
         raise typer.Exit
 
@@ -31,15 +44,33 @@ def _about(
 
 
 def main() -> None:
+    asked = next((word for word in sys.argv[1:] if word != "--"), None)
     app = typer.Typer(
-        callback=_about, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
+        callback=_about,
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
     )
-    for name in [word for word in sys.argv[1:2] if word in COMMANDS] or COMMANDS:
-        module = importlib.import_module(f"npamp_guard.cli.{name}")
-        if isinstance(module.command, typer.Typer):
-            app.add_typer(module.command, name=name)
-        else:
-            app.command(name, context_settings=getattr(module, "CONTEXT", None))(module.command)
+    if asked in COMMANDS:
+        _run(app, asked)
+    else:
+        for name, summary in COMMANDS.items():
+            app.command(name, short_help=summary)(lambda: None)
+        app(prog_name="npamp-guard")
+
+
+def _run(app: typer.Typer, name: str) -> None:
+    from npamp_guard.core.errors import InputError
+
+    gc.disable()  # imports make much that lives for ever, and collecting meanwhile is wasted work
+    module = importlib.import_module(f"npamp_guard.cli.{name}")
+    gc.freeze()
+    gc.enable()
+    if isinstance(module.command, typer.Typer):
+        app.add_typer(module.command, name=name)
+    else:
+        app.command(name, context_settings=getattr(module, "CONTEXT", None))(module.command)
     try:
         app(prog_name="npamp-guard")
     except (InputError, OSError) as error:

@@ -1,0 +1,49 @@
+"""What it costs to start: CPU time, beside that of `mitmdump --version`, which only imports mitmproxy."""
+
+import os
+import resource
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from benchmarks.tables import print_table
+
+ROUNDS = 7
+COMMANDS = (
+    "mitmdump --version",
+    "npamp-guard --help",
+    "npamp-guard check",
+    "npamp-guard run -- true",
+    "npamp-guard run --direct -- true",
+)
+
+
+def cpu_seconds(command: str, folder: str) -> float:
+    program, *arguments = command.split()
+    cached = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
+    before = resource.getrusage(resource.RUSAGE_CHILDREN)
+    path = Path(sys.executable).with_name(program)
+    subprocess.run([path, *arguments], cwd=folder, env=cached, capture_output=True, check=True)
+    after = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        for command in ("npamp-guard init", *COMMANDS):  # the first run makes the CA, and caches bytecode
+            cpu_seconds(command, folder)
+        rounds = [[cpu_seconds(command, folder) for command in COMMANDS] for _ in range(ROUNDS)]
+    medians = [statistics.median(times) for times in zip(*rounds, strict=True)]
+    print_table(
+        ["Command", "CPU seconds", "Over mitmdump"],
+        [
+            [f"`{command}`", f"{median:.2f}", f"{median / medians[0]:.2f}"]
+            for command, median in zip(COMMANDS, medians, strict=True)
+        ],
+    )
+
+
+if __name__ == "__main__":
+    main()
