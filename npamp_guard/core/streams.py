@@ -1,13 +1,14 @@
 """Bodies in flight: the buffer between a callback and a reader, and the tasks that move them."""
 
 import asyncio
-from collections.abc import Callable, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine
 from typing import Any
 
 from npamp_guard.core.errors import CutShort
 from npamp_guard.core.messages import Stream
 
 HIGH_WATER_BYTES = 256 << 10  # that a pipe holds before its feeder waits
+PIECE_BYTES = 256 << 10  # of a large body, that are written in one turn of the loop
 
 _running: set[asyncio.Task[Any]] = set()  # the loop itself holds tasks only weakly
 
@@ -19,6 +20,14 @@ def start_now[T](work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         _running.add(task)
         task.add_done_callback(_running.discard)
     return task
+
+
+async def pieces(data: bytes) -> AsyncIterator[bytes]:
+    """`data` in pieces, with a turn of the loop between them."""
+    for start in range(0, len(data), PIECE_BYTES):
+        if start:
+            await asyncio.sleep(0)
+        yield data[start : start + PIECE_BYTES]
 
 
 class Pipe:

@@ -10,6 +10,7 @@ from dataclasses import replace
 from cachetools import TTLCache
 
 from npamp_guard.core.calls import denial
+from npamp_guard.core.connect import resolve
 from npamp_guard.core.errors import NotDelivered, Refused
 from npamp_guard.core.messages import Request
 from npamp_guard.core.text import printable
@@ -24,11 +25,6 @@ type Resolver = Callable[[str], Awaitable[list[str]]]
 
 _EC2_METADATA_V6 = ipaddress.ip_network("fd00:ec2::/32")
 _NAT64 = ipaddress.ip_network("64:ff9b::/96")
-
-
-async def system_resolver(host: str) -> list[str]:
-    found = await asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM)
-    return list(dict.fromkeys(str(entry[4][0]) for entry in found))
 
 
 @functools.lru_cache(MAX_CACHED)
@@ -87,7 +83,7 @@ class Destinations:
         upstreams: Sequence[str] | None,
         internal: Sequence[str],
         own: OwnListeners,
-        resolver: Resolver = system_resolver,
+        resolver: Resolver = resolve,
     ) -> None:
         """An ingress has no `upstreams`: there, the policy's Network section alone limits the servers."""
         self._upstreams = None if upstreams is None else UrlPatterns(upstreams)

@@ -1,21 +1,25 @@
-"""One HTTP/1.1 connection to a server, with one exchange at a time. llhttp does the parsing."""
+"""One HTTP/1.1 connection to a server, with one exchange at a time."""
 
 import asyncio
 import os
+import re
+import select
+import socket
 import ssl
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import cast
 
-import httptools
-
 from npamp_guard.core.errors import CutShort, NotDelivered
 from npamp_guard.core.messages import Headers, header
-from npamp_guard.core.streams import HIGH_WATER_BYTES, Pipe
+from npamp_guard.core.streams import HIGH_WATER_BYTES, PIECE_BYTES, Pipe, pieces, start_now
 from npamp_guard.core.text import printable
-from npamp_guard.net.limits import MAX_HEAD_BYTES, WHOLE_BODY_BYTES
+from npamp_guard.net.limits import POOL_IDLE_SECONDS, WHOLE_BODY_BYTES
+from npamp_guard.net.response_parser import InvalidResponse, ResponseParser
 from npamp_guard.settings.values import Address
+
+_KEEP_ALIVE_TIMEOUT = re.compile(r'\btimeout\s*=\s*"?(\d{1,9}(?:\.\d+)?)', re.I)
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,63 +29,37 @@ class CorporateProxy:
     credentials: Headers
 
 
-class Answer:
-    """A response as it arrives. The methods are the parser's callbacks."""
+class Answer(ResponseParser):
+    """A response as it arrives."""
 
     def __init__(self, body: Pipe, *, head_only: bool) -> None:
+        super().__init__(head_only=head_only)
         self.body = body
-        self.status = 0  # until the final head is whole
-        self.headers: Headers = ()
-        self.complete = self.reusable = False
-        self.pieces: list[bytes] = []
-        self.on_body = self.pieces.append
-        self._fields: list[tuple[bytes, bytes]] = []
-        self._head_only = head_only
-        self.parser = httptools.HttpResponseParser(self)
-        self.parser.set_dangerous_leniencies(lenient_optional_cr_before_lf=True)  # RFC 9112 §2.2
-
-    def on_message_begin(self) -> None:
-        if self.complete:
-            raise ValueError("a second response to one request")
-        self._fields = []
-
-    def on_header(self, name: bytes, value: bytes) -> None:
-        self._fields.append((name, value.rstrip(b" \t")))
-
-    def on_headers_complete(self) -> None:
-        status = self.parser.get_status_code()
-        if status >= 200 or status == 101:
-            self.headers = tuple(self._fields)
-            if header(self.headers, b"transfer-encoding").lower() not in ("", "chunked"):
-                raise ValueError("a transfer coding that would hide the body")
-            self.status, self.reusable = status, self.parser.should_keep_alive()
-            self.complete = self._head_only and status != 101
-
-    def on_message_complete(self) -> None:
-        self.complete = self.status >= 200
-
-    @property
-    def ends_with_the_connection(self) -> bool:
-        framed = header(self.headers, b"content-length") or header(self.headers, b"transfer-encoding")
-        return bool(self.status) and not framed
 
     @property
     def is_worth_waiting_for(self) -> bool:
-        length = header(self.headers, b"content-length")
-        streams = "event-stream" in header(self.headers, b"content-type")
-        return length.isdecimal() and int(length) <= WHOLE_BODY_BYTES and not streams
+        is_small = self.length is not None and self.length <= WHOLE_BODY_BYTES
+        return is_small and "event-stream" not in header(self.headers, b"content-type")
+
+    @property
+    def idle_seconds(self) -> float:
+        """How long its connection may wait for another request: well short of what the server allows."""
+        if found := _KEEP_ALIVE_TIMEOUT.search(header(self.headers, b"keep-alive")):
+            return min(POOL_IDLE_SECONDS, max(float(found[1]) - 1, float(found[1]) / 2))
+        return POOL_IDLE_SECONDS
 
 
 class ServerConnection(asyncio.Protocol):
     _transport: asyncio.Transport
 
     def __init__(self, name: str, on_idle: Callable[["ServerConnection"], None]) -> None:
-        self.idle_since = 0.0
+        self.idle_until = 0.0
         self._name = printable(name)
         self._on_idle = on_idle
         self._answer: Answer | None = None
         self._ready: asyncio.Future[None] | None = None
-        self._unexplained = 0  # octets since the last one of a body
+        self._sending: asyncio.Task[None] | None = None
+        self._arrivals = select.poll()
         self._paused = self._switched = False
         self._writable = asyncio.Event()
         self._writable.set()
@@ -90,25 +68,35 @@ class ServerConnection(asyncio.Protocol):
     def usable(self) -> bool:
         return not self._transport.is_closing()
 
+    @property
+    def is_fresh(self) -> bool:
+        """Whether it can be used again. A busy loop may not yet have read that the server closed it."""
+        return self.usable and time.monotonic() < self.idle_until and not self._arrivals.poll(0)
+
     async def open(
-        self, address: Address, tls_name: str | None, trust: ssl.SSLContext, proxy: CorporateProxy | None
+        self,
+        connected: socket.socket,
+        server: Address,
+        tls_name: str | None,
+        trust: ssl.SSLContext,
+        proxy: CorporateProxy | None,
     ) -> None:
-        """To `address`, or with a `proxy`, through a tunnel to it. Raises `NotDelivered`."""
-        loop, first = asyncio.get_running_loop(), proxy.address if proxy else address
+        """With a `proxy`, which is then what is `connected`, through a tunnel to `server`.
+
+        Raises `OSError`, `UnicodeError` or `CutShort`.
+        """
+        self._arrivals.register(connected, select.POLLIN)
+        await asyncio.get_running_loop().create_connection(lambda: self, sock=connected)
         try:
-            await loop.create_connection(lambda: self, first.host, first.port)
-            try:
-                if proxy is not None and proxy.scheme == "https":
-                    await self._secure(first.host, trust)
-                if proxy is not None and proxy.address != address:
-                    await self._tunnel(address, proxy.credentials)
-                if tls_name is not None:
-                    await self._secure(tls_name, trust)
-            except BaseException:
-                self.close()
-                raise
-        except (OSError, UnicodeError, CutShort) as error:
-            raise NotDelivered(f"cannot reach {self._name}: {printable(_wording(error))}") from None
+            if proxy is not None and proxy.scheme == "https":
+                await self._secure(proxy.address.host, trust)
+            if proxy is not None and proxy.address != server:
+                await self._tunnel(server, proxy.credentials)
+            if tls_name is not None:
+                await self._secure(tls_name, trust)
+        except BaseException:
+            self.close()
+            raise
 
     async def _secure(self, name: str, trust: ssl.SSLContext) -> None:
         secured = await asyncio.get_running_loop().start_tls(
@@ -123,18 +111,30 @@ class ServerConnection(asyncio.Protocol):
         if answer.status // 100 != 2:
             raise ConnectionError(f"the proxy answered CONNECT with {answer.status}")
 
-    async def exchange(self, method: str, target: str, headers: Headers, body: bytes = b"") -> Answer:
+    async def exchange(
+        self,
+        method: str,
+        target: str,
+        headers: Headers,
+        body: bytes = b"",
+        on_sent: Callable[[], None] = lambda: None,
+    ) -> Answer:
         """Returns at the head; or at the end, for a small body of a declared length."""
         pipe = Pipe(on_read=self._resume, on_abandon=self.close)
         self._answer = answer = Answer(pipe, head_only=method in ("HEAD", "CONNECT"))
         self._ready = asyncio.get_running_loop().create_future()
         fields = b"".join([b"%b: %b\r\n" % field for field in headers])
+        head = b"%b HTTP/1.1\r\n%b\r\n" % (f"{method} {target}".encode("latin-1"), fields)
         try:
             if not self.usable:
                 raise NotDelivered(f"{self._name} closed the connection before the request was sent")
-            self._transport.write(
-                b"%b HTTP/1.1\r\n%b\r\n%b" % (f"{method} {target}".encode("latin-1"), fields, body)
-            )
+            if len(body) <= PIECE_BYTES:
+                self._transport.write(head + body)
+                on_sent()
+            else:
+                self._transport.write(head)
+                self._sending = start_now(self._send_body(body, on_sent))
+            del body  # the answer may take minutes
             await self._ready
         except BaseException:
             self.close()
@@ -143,6 +143,18 @@ class ServerConnection(asyncio.Protocol):
             self._retire(answer)
         self._ready = None
         return answer
+
+    async def _send_body(self, body: bytes, on_sent: Callable[[], None]) -> None:
+        try:
+            async for piece in pieces(body):
+                if not self.usable:
+                    return
+                await self._writable.wait()
+                if self.usable:
+                    self._transport.write(piece)
+            self._sending = None
+        finally:
+            on_sent()
 
     async def write(self, data: bytes) -> None:
         """After a 101."""
@@ -167,10 +179,11 @@ class ServerConnection(asyncio.Protocol):
         answer = self._answer
         if answer is None:
             return self.close()  # it would be taken for the answer to the next request
-        if self._switched:
-            answer.body.feed(data)
-        elif not self._parse(answer, data):
-            return self._fail("its answer is not valid HTTP")
+        try:
+            answer.body.feed(answer.feed(data))
+        except InvalidResponse as problem:
+            return self._fail(f"its answer is not valid HTTP: {problem}")
+        self._switched = answer.status == 101
         if answer.complete:
             self._finish(answer)
         elif answer.body.buffered > HIGH_WATER_BYTES and not self._paused:
@@ -180,26 +193,12 @@ class ServerConnection(asyncio.Protocol):
             self._settle()
         return None
 
-    def _parse(self, answer: Answer, data: bytes) -> bool:
-        is_valid = True
-        try:
-            answer.parser.feed_data(data)
-        except httptools.HttpParserUpgrade as upgrade:
-            self._switched = is_valid = answer.status == 101
-            answer.pieces.append(data[upgrade.args[0] :])
-        except httptools.HttpParserError:
-            is_valid, answer.reusable = answer.complete, False
-        self._unexplained = 0 if answer.pieces or answer.complete else self._unexplained + len(data)
-        answer.body.feed(b"".join(answer.pieces))
-        answer.pieces.clear()
-        return is_valid and self._unexplained <= MAX_HEAD_BYTES
-
     def connection_lost(self, error: Exception | None) -> None:
         self._writable.set()
         if (answer := self._answer) is None:
             return
-        if error is None and (self._switched or answer.ends_with_the_connection):
-            answer.complete, answer.reusable = True, False
+        if error is None and answer.ends_with_the_connection:
+            answer.complete = True
             self._finish(answer)
             self._settle()
         else:
@@ -213,8 +212,9 @@ class ServerConnection(asyncio.Protocol):
             self._retire(answer)
 
     def _retire(self, answer: Answer) -> None:
-        self.idle_since = time.monotonic()
-        if answer.reusable and self.usable and not self._transport.get_write_buffer_size():
+        self.idle_until = time.monotonic() + answer.idle_seconds
+        is_all_sent = self.usable and self._sending is None and not self._transport.get_write_buffer_size()
+        if answer.reusable and is_all_sent:
             self._on_idle(self)
         else:
             self.close()
@@ -237,7 +237,7 @@ class ServerConnection(asyncio.Protocol):
         self.close()
 
 
-def _wording(error: Exception) -> str:
+def why_unreachable(error: Exception) -> str:
     if isinstance(error, ssl.SSLCertVerificationError):
         return f"its certificate is not trusted ({error.verify_message}); a private CA goes in `outbound.ca`"
     if isinstance(error, ssl.SSLError):

@@ -6,10 +6,12 @@ import time
 from collections import defaultdict
 from functools import partial
 
+from cachetools import TTLCache
 from wsproto.connection import ConnectionType
 from wsproto.utilities import generate_accept_token, generate_nonce
 
 from npamp_guard.core.calls import Effect
+from npamp_guard.core.connect import connect, resolve
 from npamp_guard.core.errors import CutShort, NotDelivered
 from npamp_guard.core.messages import (
     Delivery,
@@ -24,8 +26,8 @@ from npamp_guard.core.messages import (
 from npamp_guard.core.text import printable
 from npamp_guard.net import limits
 from npamp_guard.net.corporate_proxy import ProxyChoice
-from npamp_guard.net.destinations import Destinations
-from npamp_guard.net.server_connection import ServerConnection
+from npamp_guard.net.destinations import MAX_CACHED, RESOLVED_SECONDS, Destinations
+from npamp_guard.net.server_connection import CorporateProxy, ServerConnection, why_unreachable
 from npamp_guard.net.websocket import HANDSHAKE_FIELDS, UPGRADE_FIELDS, FramedSocket
 from npamp_guard.settings.model import Limits, Outbound
 from npamp_guard.settings.values import Address
@@ -44,6 +46,8 @@ class ServerRoute:
         self._limits = settings
         self._proxy_for = ProxyChoice(outbound)
         self._idle: defaultdict[Origin, list[ServerConnection]] = defaultdict(list)
+        # The address that answered where the first did not, so that the next connection need not wait.
+        self._preferred: TTLCache[Origin, str] = TTLCache(MAX_CACHED, RESOLVED_SECONDS)
 
     async def check(self, request: Request) -> None:
         if self._proxy_for(request) is not None:
@@ -66,8 +70,10 @@ class ServerRoute:
         return await self._exchange(await self._connect(request), request)
 
     def sweep(self, idle_seconds: float = limits.POOL_IDLE_SECONDS) -> None:
+        """Closes the idle connections that have expired; with 0, all of them."""
+        horizon = time.monotonic() + limits.POOL_IDLE_SECONDS - idle_seconds
         for origin, pool in list(self._idle.items()):
-            while pool and time.monotonic() - pool[0].idle_since >= idle_seconds:
+            while pool and pool[0].idle_until <= horizon:
                 pool.pop(0).close()
             if not pool:
                 del self._idle[origin]
@@ -76,7 +82,7 @@ class ServerRoute:
         pool = self._idle.get((request.scheme, request.host, request.port))
         while pool:
             connection = pool.pop()
-            if connection.usable and time.monotonic() - connection.idle_since < limits.POOL_IDLE_SECONDS:
+            if connection.is_fresh:
                 return connection
             connection.close()
         return None
@@ -91,24 +97,45 @@ class ServerRoute:
         return await self._destinations.addresses(request, self._limits.connect_seconds)
 
     async def _connect(self, request: Request) -> ServerConnection:
-        proxy, origin = self._proxy_for(request), (request.scheme, request.host, request.port)
-        hosts = [request.host] if proxy is not None else await self._addresses(request)
+        name, proxy = printable(request.authority), self._proxy_for(request)
+        checked = await self._addresses(request) if proxy is None else []
+        try:
+            async with asyncio.timeout(self._limits.connect_seconds):
+                return await self._open(
+                    request, proxy, await resolve(proxy.address.host) if proxy else checked
+                )
+        except TimeoutError:
+            raise NotDelivered(f"cannot reach {name} in time (`limits.connect_seconds`)") from None
+        except (OSError, UnicodeError, CutShort) as error:
+            raise NotDelivered(f"cannot reach {name}: {printable(why_unreachable(error))}") from None
+
+    async def _open(
+        self, request: Request, proxy: CorporateProxy | None, addresses: list[str]
+    ) -> ServerConnection:
+        """An address that takes the connection, and then fails in TLS or a tunnel, gives way to the rest."""
+        origin = request.scheme, request.host, request.port
+        server = proxy.address if proxy and not _needs_a_tunnel(request) else Address(*origin[1:])
         tls_name = request.host.removesuffix(".") if request.scheme == "https" else None
-        failures = []
-        for host in hosts:
-            connection = ServerConnection(request.authority, partial(self._keep, origin))
-            address = (
-                Address(host, request.port) if proxy is None or _needs_a_tunnel(request) else proxy.address
-            )
+        preferred = self._preferred.get(origin)
+        untried = sorted(addresses, key=lambda address: address != preferred)
+        failures: list[Exception] = []
+        while untried:
             try:
-                async with asyncio.timeout(self._limits.connect_seconds / min(len(hosts), 2)):
-                    await connection.open(address, tls_name, self._trust, proxy)
-                return connection
-            except TimeoutError:
-                problem = f"cannot reach {printable(request.authority)} in time (`limits.connect_seconds`)"
-                failures.append(NotDelivered(problem))
-            except NotDelivered as failure:
-                failures.append(failure)
+                connected, address = await connect(untried, proxy.address.port if proxy else request.port)
+            except OSError as error:
+                raise (failures or [error])[0] from None
+            is_first = address == untried[0] and not failures
+            untried.remove(address)
+            connection = ServerConnection(request.authority, partial(self._keep, origin))
+            try:
+                async with asyncio.timeout(self._limits.connect_seconds / 2 if untried else None):
+                    await connection.open(connected, server, tls_name, self._trust, proxy)
+            except (OSError, CutShort) as error:
+                failures.append(error)
+                continue
+            if not is_first:
+                self._preferred[origin] = address
+            return connection
         raise failures[0]
 
     async def _exchange(self, connection: ServerConnection, request: Request) -> Response:

@@ -9,6 +9,7 @@ from typing import cast
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
+from npamp_guard.core.connect import connect, resolve
 from npamp_guard.identity import key_text, public_key_of
 from npamp_guard.npamp.errors import ProtocolError
 from npamp_guard.npamp.schedule import Role
@@ -54,7 +55,8 @@ async def dial(
     awaited = "no TCP connection"
     try:
         async with asyncio.timeout(timeout):
-            await asyncio.get_running_loop().create_connection(lambda: attempt, address.host, address.port)
+            connected, _ = await connect(await resolve(address.host), address.port)
+            await asyncio.get_running_loop().create_connection(lambda: attempt, sock=connected)
             awaited = "the handshake was not finished"
             association = await attempt.outcome()
             if options.keepalive_seconds is not None:

@@ -32,8 +32,18 @@ def saying(lab, data, *, piece=1 << 20):
         b"HTTP/1.0 200\r\n\r\nok",
         OK.replace(b"\r", b""),
         OK + OK.replace(b"ok", b"no"),
+        OK.replace(b"2\r\n", b"2, 2\r\nContent-Length: 02\r\nX-Folded: \x01\r\n\tb\r\n"),
+        CHUNKED.replace(b"OK", b"OK\r\nContent-Length: 9") + b"2 \r\nok\r\n0\r\n\r\n",
     ],
-    ids=["interim heads", "extensions and trailers", "HTTP/1.0", "bare line feeds", "a second response"],
+    ids=[
+        "interim",
+        "extensions",
+        "HTTP/1.0",
+        "bare line feeds",
+        "a second response",
+        "repeats",
+        "two framings",
+    ],
 )
 def test_a_rare_response_passes(client, lab, data, piece):
     response = client.get(saying(lab, data, piece=piece))

@@ -352,3 +352,9 @@ async def test_recorded_traffic_crosses_unchanged(bench, public_data):
         assert server.got[-1].request == sent.request
         assert (response.status, response.headers) == (server.reply.status, server.reply.headers)
         assert await body_of(response) == body
+
+
+async def test_a_status_that_the_http_class_lacks_still_crosses(bench):
+    dialler = await bench.pair(Server(Response(999, ((b"content-length", b"2"),), b"no")))
+    response = await dialler.send(delivery(b"", Protocol.HTTP, method="GET"))
+    assert (response.status, await body_of(response)) == (999, b"no")

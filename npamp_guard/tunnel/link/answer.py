@@ -92,11 +92,12 @@ class Answer:
         content = "" if is_compressed(response.headers) else media_type(response.headers)
         if self._protocol in _BYTE_CLASSES:
             reply = _BYTE_CLASSES[self._protocol](self._exchange, response)
-            if is_small(response) and (whole := await body.whole(self._limit)) is not None:
+            fits_class = response.status < 600  # any other status travels on the link alone
+            if fits_class and is_small(response) and (whole := await body.whole(self._limit)) is not None:
                 await self._link.channel.drain()
                 self._link.send(head._replace(final=True), [reply.whole(whole)])
             else:
-                self._link.send(head, reply.head())
+                self._link.send(head, reply.head() if fits_class else [])
                 await self._relay_chunks(reply, body, request if content == EVENT_STREAM else None)
                 self._link.send(End(self._exchange), [reply.end()])
         elif content == EVENT_STREAM:

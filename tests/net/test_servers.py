@@ -1,0 +1,98 @@
+"""Reaching a server: choosing among its addresses, and using a connection again."""
+
+import asyncio
+import contextlib
+import socket
+import ssl
+import time
+
+import pytest
+
+from npamp_guard.core.errors import NotDelivered
+from npamp_guard.core.messages import Delivery, Request
+from npamp_guard.net.destinations import Destinations, OwnListeners
+from npamp_guard.net.servers import ServerRoute
+from npamp_guard.settings.model import Limits, Outbound
+
+SILENT, LIVE = "127.0.0.2", "127.0.0.1"
+
+
+def route_to(*addresses, trust=None, **limits):
+    async def resolver(host):
+        return list(addresses)
+
+    destinations = Destinations(None, (), OwnListeners(), resolver)
+    trust = trust or ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    return ServerRoute(destinations, Outbound(), Limits(**limits), trust)
+
+
+async def post(route, port, scheme="http", host="server.test"):
+    return (await route.send(Delivery(Request("POST", scheme, host, port, "/", body=b"x")))).body
+
+
+@contextlib.contextmanager
+def silence(port):
+    """A listener whose queue is full, so that the kernel drops what tries to connect."""
+    with (
+        socket.create_server((SILENT, port), backlog=0) as full,
+        socket.create_connection(full.getsockname()),
+    ):
+        yield
+
+
+async def test_a_silent_address_does_not_use_up_the_time_to_connect(lab):
+    server, route = lab.raw(), route_to(SILENT, SILENT, LIVE, connect_seconds=3600)
+    with silence(server.port):
+        assert await asyncio.wait_for(post(route, server.port), 30) == b"ok"
+    route.sweep(0)
+    with socket.create_server((SILENT, server.port)) as recovered:
+        recovered.setblocking(False)
+        assert await post(route, server.port) == b"ok"
+        with pytest.raises(BlockingIOError):  # the address that answered is now tried first
+            recovered.accept()
+    route.sweep(0)
+
+
+async def test_with_only_silent_addresses_the_call_is_not_delivered(lab):
+    port = lab.raw().port
+    with silence(port), pytest.raises(NotDelivered, match="connect_seconds"):
+        await post(route_to(SILENT, connect_seconds=0.1), port)
+
+
+async def test_an_address_that_fails_in_tls_gives_way_to_the_next(lab):
+    authority = lab.authority()
+    server = lab.raw(tls=authority.context())
+    route = route_to(SILENT, LIVE, trust=ssl.create_default_context(cafile=authority.path))
+    route._trust.check_hostname = False
+    async with await asyncio.start_server(lambda _, writer: writer.close(), SILENT, server.port):
+        assert await post(route, server.port, "https") == b"ok"
+    route.sweep(0)
+
+
+@pytest.mark.parametrize(("hint", "connections"), [("timeout=1, max=9", 2), ("Timeout=0", 2), ("max=9", 1)])
+async def test_a_connection_is_not_used_when_its_server_is_about_to_close_it(lab, hint, connections):
+    server, route = (
+        lab.raw(lambda exchange: exchange.reply("ok", headers={"Keep-Alive": hint})),
+        route_to(LIVE),
+    )
+    await post(route, server.port)
+    await asyncio.sleep(0.55)
+    await post(route, server.port)
+    assert server.connections == connections
+    route.sweep(0)
+
+
+async def test_a_connection_that_was_closed_while_the_loop_was_busy_is_not_used(lab):
+    def answer(exchange):
+        exchange.reply("ok")
+        while not answered:
+            time.sleep(0.01)
+        exchange.socket.shutdown(socket.SHUT_RDWR)
+        closed.append(True)
+
+    answered, closed, server, route = [], [], lab.raw(answer), route_to(LIVE)
+    answered.append(await post(route, server.port))
+    while not closed:
+        time.sleep(0.01)
+    assert await post(route, server.port) == b"ok"
+    route.sweep(0)
