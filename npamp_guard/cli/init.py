@@ -6,8 +6,8 @@ import typer
 
 from npamp_guard.identity import create_identity, key_text, load_identity, public_key_of
 from npamp_guard.policy import shipped_policy
+from npamp_guard.settings.model import CONFIG_NAME
 
-CONFIG_NAME = "npamp-guard.yaml"
 KEY_NAME = "identity.pem"
 
 _CONFIG = """\

@@ -15,7 +15,7 @@ from npamp_guard.core.text import printable
 from npamp_guard.settings.model import Settings
 
 MAX_FILE_BYTES = 1 << 20
-_SECTIONS_THAT_MAY_BE_BARE = ("ingress", "egress", "console")
+_SECTIONS_THAT_MAY_BE_BARE = ("ingress", "egress", "console", "contain")
 _HINTS = {  # by what PyYAML's message holds, which quotes the line
     "alias": "a value that starts with * needs quotes",
     "'\\t'": "indent with spaces, not tabs",

@@ -15,9 +15,11 @@ from pydantic import (
     model_validator,
 )
 
+from npamp_guard.settings.app import ContainKey, HeldSecret
 from npamp_guard.settings.peers import AdmittedPeers, Backends, DialledPeers, LinkSettings
 from npamp_guard.settings.values import Address, FilePath, HttpUrl, Listen, Secret, Section
 
+CONFIG_NAME = "npamp-guard.yaml"  # as `init` writes it
 DEFAULT_FOLDER = ".npamp-guard"
 REDIS_SCHEMES = ("redis://", "rediss://", "unix://")
 
@@ -165,6 +167,8 @@ class Settings(Section):
     health: Health | None = None
     ingress: Ingress | None = None
     egress: Egress | None = None
+    contain: ContainKey = None  # for `run`
+    secrets: tuple[HeldSecret, ...] = ()
 
     @field_validator("state")
     @classmethod
