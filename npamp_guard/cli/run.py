@@ -20,6 +20,7 @@ from npamp_guard.proxy import launcher
 from npamp_guard.service import embedded
 from npamp_guard.service.basics import chosen_settings, open_services
 from npamp_guard.service.guard import Guard, open_guard
+from npamp_guard.service.peer_file import PeerFile
 from npamp_guard.settings.model import Ingress, Outbound, Settings
 from npamp_guard.settings.values import Address
 
@@ -89,7 +90,9 @@ async def _run(settings: Settings, app: list[str], config: Path | None, paired: 
         services.evidence.subscribe(tally)
         launcher.embed(settings.folder)
         async with (
-            open_guard(services, config, loopback_pair=paired) as guard,
+            open_guard(
+                services, PeerFile(config, settings) if config else None, loopback_pair=paired
+            ) as guard,
             embedded.listening(guard, credentials),
         ):
             roots = trust.write_bundle(guard.scratch / "roots.pem", settings.folder / trust.CA_CERTIFICATE)

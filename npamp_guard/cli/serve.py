@@ -10,11 +10,15 @@ import typer
 from npamp_guard.cli import guard_options as options
 from npamp_guard.cli.tally import print_decision
 from npamp_guard.net.credentials import Credentials
+from npamp_guard.policy import PolicyFile
 from npamp_guard.proxy import launcher
 from npamp_guard.service import embedded, workers
-from npamp_guard.service.basics import open_services
+from npamp_guard.service.basics import open_services, policy_file
+from npamp_guard.service.chores import Chores
 from npamp_guard.service.guard import Guard, open_guard
 from npamp_guard.service.listeners import announce
+from npamp_guard.service.peer_file import PeerFile
+from npamp_guard.service.siblings import Siblings
 from npamp_guard.settings.load import load_settings
 from npamp_guard.settings.model import Settings
 
@@ -36,30 +40,42 @@ def command(
     )
     options.log_to_stderr(logging.INFO)
 
-    def work(settings: Settings, worker: int | None, on_ready: Callable[[Guard], None]) -> None:
-        embedded.run_loop(_serve(settings, config, worker, on_ready, verbose))
+    # Loaded before any fork, so that a worker which starts during a broken edit has the last good ones.
+    policies, peers = policy_file(settings), PeerFile(config, settings)
+
+    def work(settings: Settings, siblings: Siblings | None, on_ready: Callable[[Guard], None]) -> None:
+        embedded.run_loop(_serve(settings, policies, peers, siblings, on_ready, verbose))
 
     if processes == 1:
         work(settings, None, lambda guard: announce(guard.listeners.bound))
     else:
-        raise typer.Exit(workers.supervise(settings, processes, work))
+        raise typer.Exit(
+            workers.supervise(settings, processes, work, Chores(policies.refresh, peers.refresh))
+        )
 
 
 async def _serve(
-    settings: Settings, config: Path, worker: int | None, on_ready: Callable[[Guard], None], verbose: bool
+    settings: Settings,
+    policies: PolicyFile,
+    peers: PeerFile,
+    siblings: Siblings | None,
+    on_ready: Callable[[Guard], None],
+    verbose: bool,
 ) -> None:
-    stop, shared = asyncio.Event(), worker is not None
+    stop, loop = asyncio.Event(), asyncio.get_running_loop()
     for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        loop.add_signal_handler(number, stop.set)
     credentials = Credentials(settings.ingress.clients if settings.ingress else ())
-    async with open_services(settings, worker=worker) as services:
+    worker = siblings.own_number if siblings else None
+    async with open_services(settings, worker=worker, policies=policies) as services:
         if verbose:
             services.evidence.subscribe(print_decision)
         launcher.embed(settings.folder)
         async with (
-            open_guard(services, config, reuse_port=shared) as guard,
-            embedded.listening(guard, credentials, reuse_port=shared),
+            open_guard(services, peers, siblings=siblings) as guard,
+            embedded.listening(guard, credentials, reuse_port=siblings is not None),
         ):
+            loop.add_signal_handler(signal.SIGHUP, guard.reload)
             embedded.tune_process()
             on_ready(guard)
             await stop.wait()

@@ -8,24 +8,22 @@ from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 
 from npamp_guard.console.server import Running, serve
-from npamp_guard.evidence import Evidence
 from npamp_guard.settings.values import Address
-from npamp_guard.state import StateUnavailable
 
 
-async def start_health(address: Address, evidence: Evidence, ready: Callable[[], Awaitable[bool]]) -> Running:
+def start_health(
+    address: Address, problems: Callable[[], Awaitable[list[str]]], metrics: Callable[[], Awaitable[bytes]]
+) -> Running:
     async def healthz(_: Request) -> Response:
         return PlainTextResponse("ok\n")
 
     async def readyz(_: Request) -> Response:
-        try:
-            is_ready = evidence.healthy and await ready()
-        except StateUnavailable:
-            is_ready = False
-        return PlainTextResponse("ready\n") if is_ready else PlainTextResponse("not ready\n", 503)
+        if found := await problems():
+            return PlainTextResponse("\n".join(["not ready", *found, ""]), 503)
+        return PlainTextResponse("ready\n")
 
-    async def metrics(_: Request) -> Response:
-        return Response(evidence.prometheus(), media_type="text/plain; version=0.0.4")
+    async def exposition(_: Request) -> Response:
+        return Response(await metrics(), media_type="text/plain; version=0.0.4")
 
-    routes = [Route("/healthz", healthz), Route("/readyz", readyz), Route("/metrics", metrics)]
+    routes = [Route("/healthz", healthz), Route("/readyz", readyz), Route("/metrics", exposition)]
     return serve(Starlette(routes=routes), address, what="`health`")

@@ -83,14 +83,15 @@ class PolicyFile:
             self._latest = str(error)
         if self._latest == self._handled or self._latest != previous:
             return False
-        self._handled = self._latest
-        try:
+        try:  # any other failure, such as a lack of memory or descriptors, leaves the edit to be tried again
             if isinstance(self._latest, str):
                 raise InputError(self._latest)
             self.current = _compile(self.path, self._latest, self._anchors)
         except InputError as error:
+            self._handled = self._latest
             log.error("THE POLICY WAS NOT RELOADED, and the last good one stays in force: %s", error)
             return False
+        self._handled = self._latest
         for notice in self.current.warnings:
             log.log(logging.INFO if notice.concern is Concern.NOTE else logging.WARNING, "%s", notice)
         return True

@@ -28,15 +28,26 @@ def chosen_settings(config: Path | None, policy: Path | None) -> Settings:
     return settings.model_copy(update={"policy": policy.absolute()}) if policy else settings
 
 
+def policy_file(settings: Settings) -> PolicyFile:
+    return PolicyFile(settings.policy, home=settings.home, cwd=settings.cwd)
+
+
+def reload_policy(policies: PolicyFile, evidence: Evidence, *, at_once: bool = False) -> None:
+    if policies.refresh() or (at_once and policies.refresh()):
+        evidence.note("policy_reloaded", policy=policies.current.digest)
+        log.info("Reloaded the policy %s", policies.path)
+
+
 @contextlib.asynccontextmanager
 async def open_services(
     settings: Settings,
     *,
     run_id: str | None = None,
     worker: int | None = None,
+    policies: PolicyFile | None = None,
     terminate: Callable[[str], None] | None = None,
 ) -> AsyncIterator[Services]:
-    policies = PolicyFile(settings.policy, home=settings.home, cwd=settings.cwd)
+    policies = policies or policy_file(settings)
     for warning in policies.current.warnings if not worker else ():
         log.log(logging.INFO if warning.concern is Concern.NOTE else logging.WARNING, "%s", warning)
     if settings.observe:
@@ -51,12 +62,7 @@ async def open_services(
         admission = Admission(store, settings, note=evidence.note, mask=mask_secrets, terminate=terminate)
         stack.push_async_callback(admission.close)
 
-        def reload_policy() -> None:
-            if policies.refresh():
-                evidence.note("policy_reloaded", policy=policies.current.digest)
-                log.info("Reloaded the policy %s", policies.path)
-
-        await stack.enter_async_context(repeating(reload_policy, evidence.tick))
+        await stack.enter_async_context(repeating(lambda: reload_policy(policies, evidence), evidence.tick))
         yield Services(settings, policies, store, Catalogue(store), admission, evidence, run_id)
 
 

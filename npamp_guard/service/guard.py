@@ -10,9 +10,12 @@ from collections.abc import AsyncIterator
 from pathlib import Path
 
 from npamp_guard.engine.judge import Services
+from npamp_guard.service.basics import reload_policy
 from npamp_guard.service.chores import Chores, repeating
 from npamp_guard.service.listeners import Listeners
+from npamp_guard.service.memory_watch import MemoryWatch
 from npamp_guard.service.peer_file import PeerFile, Peers
+from npamp_guard.service.siblings import Siblings, Status
 from npamp_guard.service.sides import Sides, SideStarter
 from npamp_guard.state import StateUnavailable
 
@@ -23,27 +26,39 @@ FLUSH_SECONDS = 0.1  # for the last answers to leave their buffers
 
 class Guard:
     def __init__(
-        self, services: Services, sides: Sides, listeners: Listeners, chores: Chores, scratch: Path
+        self,
+        services: Services,
+        sides: Sides,
+        listeners: Listeners,
+        chores: Chores,
+        scratch: Path,
+        peer_file: PeerFile | None,
     ) -> None:
         self.services = services
         self.sides = sides
         self.listeners = listeners
         self.chores = chores
         self.scratch = scratch  # a private folder that lasts as long as the guard
+        self.memory = MemoryWatch()
+        self._peer_file = peer_file
+        # A restarted worker's settings are those of the first start, and may admit a peer since revoked.
+        self._peers = Peers.of(services.settings)
+        if peer_file is not None and peer_file.current == self._peers:
+            self._peers = peer_file.current
         self._draining = False
 
-    def follow(self, file: PeerFile) -> None:
-        in_use = file.current
-
-        def reload() -> None:
-            nonlocal in_use
+    def follow_peers(self) -> None:
+        if (file := self._peer_file) is not None:
             file.refresh()
-            if file.current is not in_use:
+            if file.current is not self._peers:
                 self._use(file.current)
-                in_use = file.current
                 log.info("Read the peers in %s again. Other keys take effect at the next start.", file.path)
 
-        self.chores.add(reload)
+    def reload(self) -> None:
+        """Without waiting for the next look at the files."""
+        log.info("Reloading the policy and the peers")
+        self.follow_peers()
+        reload_policy(self.services.policies, self.services.evidence, at_once=True)
 
     def _use(self, peers: Peers) -> None:
         if self.sides.listener is not None:
@@ -52,16 +67,27 @@ class Guard:
             self.sides.dialler.update(peers.dialled)
         elif peers.dialled and self.sides.ingress is not None:
             log.warning("This ingress started with no peers, and forwards directly until it is restarted")
+        self._peers = peers
         self.services.evidence.note("peers_reloaded")
 
-    async def is_ready(self) -> bool:
+    async def problems(self) -> list[str]:
+        """Why it cannot take calls. They name no host or path, since anyone may ask."""
+        bound = dict(self.listeners.bound)
+        found = [await self.memory.problem(bound.get("ingress") or bound.get("reverse"))]
         try:
             await self.services.store.ping()
         except StateUnavailable:
-            return False
-        dialler = self.sides.dialler
-        has_a_way = dialler is None or any(peer.connected for peer in dialler.status())
-        return not self._draining and has_a_way and self.services.evidence.healthy
+            found.append("the state cannot be written")
+        if not self.services.evidence.healthy:
+            found.append("the audit log cannot be written")
+        if self.sides.dialler and not any(peer.connected for peer in self.sides.dialler.status()):
+            found.append("no peer is connected")
+        if self._draining:
+            found.append("it is stopping")
+        return list(filter(None, found))
+
+    async def metrics(self) -> bytes:
+        return self.services.evidence.prometheus()
 
     async def drain(self) -> None:
         """Admit no more peers, and give calls in flight `limits.drain_seconds` to finish."""
@@ -82,27 +108,33 @@ class Guard:
 @contextlib.asynccontextmanager
 async def open_guard(
     services: Services,
-    config: Path | None,
+    peer_file: PeerFile | None,
     *,
     listeners: Listeners | None = None,
     loopback_pair: bool = False,
-    reuse_port: bool = False,
+    siblings: Siblings | None = None,
     has_other_addons: bool = False,
 ) -> AsyncIterator[Guard]:
-    """Starts all but the ingress's own listeners. The peers in `config` are reloaded when it is saved."""
+    """Starts all but the ingress's own listeners. With `siblings`, it is one of several workers."""
     async with contextlib.AsyncExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="npamp-guard-")))
         chores, listeners = await stack.enter_async_context(repeating()), listeners or Listeners()
+        reuse_port = siblings is not None
         starter = SideStarter(services, listeners, chores, stack, scratch, reuse_port, has_other_addons)
         sides = await (starter.loopback_pair() if loopback_pair else starter.as_configured())
-        guard = Guard(services, sides, listeners, chores, scratch)
-        await _start_console_and_health(guard, stack)
-        if config is not None:
-            guard.follow(PeerFile(config, services.settings))
+        guard = Guard(services, sides, listeners, chores, scratch, peer_file)
+        guard.follow_peers()
+        chores.add(guard.follow_peers)
+        logging.root.addHandler(guard.memory)
+        stack.callback(logging.root.removeHandler, guard.memory)
+        status = Status(guard.problems, guard.metrics)
+        if siblings is not None:
+            await stack.enter_async_context(siblings.answering(status))
+        await _start_console_and_health(guard, siblings.together() if siblings else status, stack)
         yield guard
 
 
-async def _start_console_and_health(guard: Guard, stack: contextlib.AsyncExitStack) -> None:
+async def _start_console_and_health(guard: Guard, status: Status, stack: contextlib.AsyncExitStack) -> None:
     services, settings = guard.services, guard.services.settings
     if settings.console is None and settings.health is None:
         return
@@ -114,6 +146,6 @@ async def _start_console_and_health(guard: Guard, stack: contextlib.AsyncExitSta
         guard.listeners.add("console", console.address)
         print(f"npamp-guard: console at {console.url}", file=sys.stderr, flush=True)
     if settings.health is not None:
-        health = await start_health(settings.health.listen, services.evidence, guard.is_ready)
+        health = start_health(settings.health.listen, status.problems, status.metrics)
         stack.push_async_callback(health.close)
         guard.listeners.add("health", health.address)

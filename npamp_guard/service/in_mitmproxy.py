@@ -10,6 +10,7 @@ from npamp_guard.engine.pipeline import Pipeline
 from npamp_guard.service.basics import chosen_settings, open_services
 from npamp_guard.service.guard import open_guard
 from npamp_guard.service.listeners import Listeners, announce, listeners_in
+from npamp_guard.service.peer_file import PeerFile
 from npamp_guard.settings.model import Ingress, Settings
 from npamp_guard.settings.values import Address
 
@@ -39,7 +40,12 @@ class StockAssembly:
             known.add("ingress", address)
         async with (
             open_services(settings) as services,
-            open_guard(services, config, listeners=known, has_other_addons=True) as guard,
+            open_guard(
+                services,
+                PeerFile(config, settings) if config else None,
+                listeners=known,
+                has_other_addons=True,
+            ) as guard,
         ):
             if listeners or settings.ingress is None:  # else mitmproxy could not bind, and has said so
                 announce(known.bound)

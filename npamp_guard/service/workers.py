@@ -1,154 +1,207 @@
-"""`--workers N`: processes that share their listening ports, and a parent that replaces any that die."""
+"""`--workers N`: processes that share their listening ports, and a parent that replaces any that fail."""
 
 import contextlib
 import logging
+import mmap
 import multiprocessing
 import os
 import signal
-import socket
 import sys
+import tempfile
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
+from pathlib import Path
 
-from npamp_guard.core.errors import CannotListen, InputError
+from npamp_guard.core.errors import InputError
+from npamp_guard.service.chores import Chores
 from npamp_guard.service.guard import Guard
-from npamp_guard.service.listeners import Bound, announce, listeners_in
+from npamp_guard.service.listeners import Bound, announce
+from npamp_guard.service.shared_ports import with_own_routes_fixed, with_ports_fixed
+from npamp_guard.service.siblings import Siblings
 from npamp_guard.settings.model import Settings
-from npamp_guard.settings.values import Address
 
 log = logging.getLogger(__name__)
 
 MAX_WORKERS = 256
-RESTART_SECONDS = 1.0
+CHECK_SECONDS = 0.2  # more often than the workers look at their files, so that no edit reaches only them
+RESTART_SECONDS = 1.0  # after a worker that did not get ready
+# How long a worker's event loop may stand still:
+STOPPED_SECONDS = 3.0  # when a signal has stopped the process
+HUNG_SECONDS = 15.0  # otherwise, which is far longer than any load should hold it
+STARTING_SECONDS = 120.0  # before it is ready
 
-type Work = Callable[[Settings, int, Callable[[Guard], None]], None]
+type Work = Callable[[Settings, Siblings, Callable[[Guard], None]], None]
 
 
-def supervise(settings: Settings, count: int, work: Work) -> int:
-    """Worker 0 also serves the console and the health routes."""
-    with contextlib.ExitStack() as held_ports:
-        pool = _Pool(_with_ports_fixed(settings, held_ports), work)
+def supervise(settings: Settings, count: int, work: Work, chores: Chores) -> int:
+    """Worker 0 also serves the console and the health routes.
+
+    A worker is a fork of this process, so it starts with whatever `chores` have kept up to date here.
+    """
+    with contextlib.ExitStack() as held:
+        folder = Path(held.enter_context(tempfile.TemporaryDirectory(prefix="npamp-guard-")))
+        pool = _Pool(with_ports_fixed(settings, held), count, work, chores, folder)
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, pool.stop)
+        signal.signal(signal.SIGHUP, pool.reload_soon)
         try:
-            # One at a time: the first makes the CA, the key and the database for the rest.
-            if not all(pool.start(worker) for worker in range(count)):
-                return 0 if pool.stopping else 2
-            announce(pool.addresses)
-            pool.keep_running()
-            return 0
+            return pool.run()
         finally:
             pool.stop()
             pool.join()
 
 
+@dataclass(slots=True)
+class _Worker:
+    process: BaseProcess
+    news: Connection | None  # on which it will say that it is ready
+    ready: bool = False
+    silent_seconds: float = 0.0
+    restart_at: float | None = None  # set once it has ended
+
+    @property
+    def patience(self) -> float:
+        if _is_stopped(self.process):
+            return STOPPED_SECONDS
+        return HUNG_SECONDS if self.ready else STARTING_SECONDS
+
+
 class _Pool:
-    def __init__(self, settings: Settings, work: Work) -> None:
-        self.addresses: Bound = ()
-        self.stopping = False
+    def __init__(self, settings: Settings, count: int, work: Work, chores: Chores, folder: Path) -> None:
         self._settings = settings
+        self._count = count
         self._work = work
-        self._processes: dict[int, BaseProcess] = {}
+        self._chores = chores
+        self._folder = folder
+        self._bound: Bound = ()
+        self._stopping = self._reload_wanted = False
+        self._workers: dict[int, _Worker] = {}
+        self._heartbeats = mmap.mmap(-1, count)  # each worker sets its byte, and the parent clears it
+        self._checked_at = time.monotonic()
 
-    def start(self, worker: int) -> bool:
-        if self.stopping:
-            return False
-        fork = multiprocessing.get_context("fork")
-        hear, tell = fork.Pipe(duplex=False)
-        self._processes[worker] = fork.Process(target=self._live, args=(worker, tell, os.getpid()))
-        self._processes[worker].start()
-        tell.close()
-        try:
-            addresses: Bound = hear.recv()
-        except EOFError:
-            return False
-        finally:
-            hear.close()
-        if worker == 0:
-            self.addresses = addresses
-            self._settings = _with_own_routes_fixed(self._settings, dict(addresses))
-        return True
-
-    def keep_running(self) -> None:
-        while not self.stopping:
-            wait([process.sentinel for process in self._processes.values()])
-            for worker, process in list(self._processes.items()):
-                if not process.is_alive() and not self.stopping:
-                    log.error(
-                        "Worker %d ended with status %s, and is started again", worker, process.exitcode
-                    )
-                    if not self.start(worker):
-                        time.sleep(RESTART_SECONDS)
+    def run(self) -> int:
+        # One at a time: the first makes the CA, the key and the database for the rest.
+        for number in range(self._count):
+            worker = self._start(number)
+            while worker.news is not None and not self._stopping:
+                self._watch()
+            if self._stopping or not worker.ready:
+                return 0 if self._stopping else 2
+        announce(self._bound)
+        while not self._stopping:
+            self._watch()
+            if self._reload_wanted:
+                self._reload()
+            self._replace_the_ended()
+        return 0
 
     def stop(self, *_: object) -> None:
-        self.stopping = True
-        for process in self._processes.values():
-            if process.pid is not None:
-                process.terminate()
+        self._stopping = True
+        for worker in self._workers.values():
+            worker.process.terminate()
+
+    def reload_soon(self, *_: object) -> None:
+        self._reload_wanted = True
+
+    def _reload(self) -> None:
+        self._reload_wanted = False
+        for _ in range(2):  # a policy is taken once it has been read twice alike
+            self._chores.run()
+        for worker in self._workers.values():
+            if worker.process.pid is not None and worker.process.is_alive():
+                os.kill(worker.process.pid, signal.SIGHUP)
 
     def join(self) -> None:
-        for process in self._processes.values():
-            process.join()
+        while any(worker.process.is_alive() for worker in self._workers.values()):
+            self._watch()
 
-    def _live(self, worker: int, tell: Connection, parent: int) -> None:
-        def stop_if_orphaned() -> None:
-            if os.getppid() != parent:
+    def _start(self, number: int) -> _Worker:
+        fork = multiprocessing.get_context("fork")
+        news, tell = fork.Pipe(duplex=False)
+        with contextlib.closing(tell):
+            process = fork.Process(target=self._live, args=(number, tell, os.getpid()))
+            process.start()
+        self._workers[number] = _Worker(process, news)
+        return self._workers[number]
+
+    def _watch(self) -> None:
+        """Waits until a worker ends or gets ready, or the chores are due."""
+        sentinels = [each.process.sentinel for each in self._workers.values() if each.process.is_alive()]
+        wait([*sentinels, *(each.news for each in self._workers.values() if each.news)], CHECK_SECONDS)
+        for number, worker in self._workers.items():
+            if worker.news is not None and worker.news.poll():
+                self._hear_from(number, worker, worker.news)
+        if time.monotonic() - self._checked_at >= CHECK_SECONDS:
+            self._chores.run()
+            self._kill_the_hung()
+            self._checked_at = time.monotonic()
+
+    def _hear_from(self, number: int, worker: _Worker, news: Connection) -> None:
+        worker.news = None
+        with contextlib.closing(news), contextlib.suppress(EOFError):
+            bound: Bound = news.recv()
+            worker.ready, worker.silent_seconds = True, 0
+            if number == 0:
+                self._bound, self._settings = bound, with_own_routes_fixed(self._settings, dict(bound))
+
+    def _kill_the_hung(self) -> None:
+        for number, worker in self._workers.items():
+            # Counted in checks and not by the clock, so that a pause of the whole machine kills nobody.
+            worker.silent_seconds = 0 if self._heartbeats[number] else worker.silent_seconds + CHECK_SECONDS
+            self._heartbeats[number] = 0
+            if (
+                worker.silent_seconds
+                and worker.process.is_alive()
+                and worker.silent_seconds >= worker.patience
+            ):
+                log.error("Worker %d has not run for %.0f s, and is killed", number, worker.silent_seconds)
+                worker.process.kill()
+
+    def _replace_the_ended(self) -> None:
+        for number, worker in list(self._workers.items()):
+            if self._stopping or worker.news is not None or worker.process.is_alive():
+                continue
+            if worker.restart_at is None:
+                status = worker.process.exitcode
+                log.error("Worker %d ended with status %s, and is started again", number, status)
+                worker.restart_at = time.monotonic() + (0 if worker.ready else RESTART_SECONDS)
+            if time.monotonic() >= worker.restart_at:
+                try:
+                    self._start(number)
+                except OSError as error:
+                    log.error("Worker %d cannot be started yet: %s", number, error.strerror)
+                    worker.restart_at = time.monotonic() + RESTART_SECONDS
+
+    def _live(self, number: int, tell: Connection, parent: int) -> None:
+        def beat() -> None:
+            self._heartbeats[number] = 1
+            if os.getppid() != parent or self._stopping:
                 signal.raise_signal(signal.SIGTERM)
 
         def on_ready(guard: Guard) -> None:
-            for name, address in self.addresses if worker else ():
+            for name, address in self._bound if number else ():
                 if name in ("console", "health"):
                     guard.listeners.add(name, address)
-            guard.chores.add(stop_if_orphaned)
+            guard.chores.add(beat)
             tell.send(guard.listeners.bound)
 
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, signal.SIG_DFL)
-        settings = self._settings.model_copy(update={"console": None, "health": None} if worker else {})
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
+        for ending in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(ending, signal.SIG_DFL)
+        settings = self._settings.model_copy(update={"console": None, "health": None} if number else {})
         try:
-            self._work(settings, worker, on_ready)
+            self._work(settings, Siblings(self._folder, self._count, number), on_ready)
         except (InputError, OSError) as error:
             sys.exit(f"npamp-guard: {error}")
 
 
-def _with_ports_fixed(settings: Settings, held: contextlib.ExitStack) -> Settings:
-    """Port 0 must become one port for all. It stays bound, not listening, so that restarts find it free."""
-
-    def fixed(address: Address) -> Address:
-        family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
-        claim = held.enter_context(socket.socket(family))
-        claim.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        try:
-            claim.bind(address)  # before SO_REUSEPORT, or it would join another guard that has this port
-        except OSError as error:
-            raise CannotListen(address, error) from None
-        claim.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
-        return Address(address.host, claim.getsockname()[1])
-
-    ingress, egress = settings.ingress, settings.egress
-    if ingress is not None:
-        singles = {name: fixed(address) for name, _, address in listeners_in(ingress) if name != "reverse"}
-        reverse = tuple(entry.model_copy(update={"listen": fixed(entry.listen)}) for entry in ingress.reverse)
-        places = {
-            "listen": singles.get("ingress"),
-            "transparent": singles.get("transparent"),
-            "reverse": reverse,
-        }
-        ingress = ingress.model_copy(update=places)
-    if egress is not None:
-        egress = egress.model_copy(update={"listen": fixed(egress.listen)})
-    return settings.model_copy(update={"ingress": ingress, "egress": egress})
-
-
-def _with_own_routes_fixed(settings: Settings, bound: dict[str, Address]) -> Settings:
-    """A restarted worker 0 must come back where the others know to refuse calls."""
-    sections = {"console": settings.console, "health": settings.health}
-    return settings.model_copy(
-        update={
-            name: section.model_copy(update={"listen": bound[name]})
-            for name, section in sections.items()
-            if section
-        }
-    )
+def _is_stopped(process: BaseProcess) -> bool:
+    if not hasattr(os, "waitid") or process.pid is None:  # macOS has it from Python 3.13
+        return False
+    try:
+        return os.waitid(os.P_PID, process.pid, os.WSTOPPED | os.WNOHANG | os.WNOWAIT) is not None
+    except ChildProcessError:
+        return False

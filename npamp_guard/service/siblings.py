@@ -1,0 +1,76 @@
+"""How the worker that serves the health routes asks the others for their readiness and metrics."""
+
+import asyncio
+import contextlib
+import json
+import os
+from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from npamp_guard.service.metric_totals import MetricTotals
+
+ANSWER_SECONDS = 2.0
+
+
+@dataclass(frozen=True, slots=True)
+class Status:
+    """What a process, or all the workers together, can be asked."""
+
+    problems: Callable[[], Awaitable[list[str]]]  # why it is not ready
+    metrics: Callable[[], Awaitable[bytes]]
+
+
+@dataclass(frozen=True, slots=True)
+class Siblings:
+    folder: Path  # private to the workers, and lasts as long as their parent
+    count: int
+    own_number: int
+
+    @contextlib.asynccontextmanager
+    async def answering(self, own: Status) -> AsyncIterator[None]:
+        async def answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+            with contextlib.closing(writer), contextlib.suppress(ConnectionError):
+                if await reader.readline() == b"metrics\n":
+                    writer.write(json.dumps([os.getpid(), (await own.metrics()).decode()]).encode())
+                else:
+                    writer.write(json.dumps(await own.problems()).encode())
+                await writer.drain()
+
+        with contextlib.closing(await asyncio.start_unix_server(answer, self._socket(self.own_number))):
+            yield
+
+    def together(self) -> Status:
+        totals, counting = MetricTotals(self.folder / "metrics.json"), asyncio.Lock()
+
+        async def problems() -> list[str]:
+            return [
+                f"worker {number}: {problem}"
+                for number, answer in enumerate(await self._ask_all(b"problems\n"))
+                for problem in (["it does not answer"] if answer is None else json.loads(answer))
+            ]
+
+        async def metrics() -> bytes:
+            async with counting:
+                answers = enumerate(await self._ask_all(b"metrics\n"))
+                reports = {number: json.loads(answer) for number, answer in answers if answer}
+                return await asyncio.to_thread(totals.add_up, reports)
+
+        return Status(problems, metrics)
+
+    async def _ask_all(self, question: bytes) -> list[bytes | None]:
+        return await asyncio.gather(*(self._ask(number, question) for number in range(self.count)))
+
+    async def _ask(self, number: int, question: bytes) -> bytes | None:
+        try:
+            async with asyncio.timeout(ANSWER_SECONDS):
+                reader, writer = await asyncio.open_unix_connection(self._socket(number))
+                with contextlib.closing(writer):
+                    writer.write(question)
+                    answer = await reader.read()
+        except OSError:
+            return None
+        return answer if answer.endswith(b"]") else None  # else the worker died while it answered
+
+    def _socket(self, number: int) -> str:
+        return str(self.folder / str(number))
