@@ -1,3 +1,4 @@
+from codecs import BOM_UTF8
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -49,11 +50,23 @@ def command(
     key = folder / KEY_NAME
     is_new = not key.exists()
     identity = create_identity(key) if is_new else load_identity(key)
-    _report(key, is_new, "the guard's private key: keep it out of version control")
+    _report(key, is_new, "the guard's private key")
+    _keep_out_of_git(folder / ".gitignore")
     _write(folder / "WARD.md", shipped_policy(preset.value), f"the {preset} policy")
     config = _CONFIG.format(key_name=KEY_NAME, key=key_text(public_key_of(identity)))
     _write(folder / CONFIG_NAME, config, "for `npamp-guard serve -c`")
     print("\nNext:  " + ("" if folder == Path() else f"cd {folder} && ") + "npamp-guard run -- python app.py")
+
+
+def _keep_out_of_git(path: Path) -> None:
+    data = path.read_bytes() if path.exists() else b""
+    entry = KEY_NAME.encode()
+    if not {entry, b"/" + entry}.isdisjoint(data.removeprefix(BOM_UTF8).splitlines()):
+        return
+    newline = b"\r\n" if b"\r\n" in data else b"\n"
+    with path.open("ab") as file:
+        file.write((newline if data and not data.endswith(b"\n") else b"") + b"/" + entry + newline)
+    print(f"Added {KEY_NAME} to {path}")
 
 
 def _write(path: Path, text: str, purpose: str) -> None:

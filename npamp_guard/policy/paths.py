@@ -93,22 +93,37 @@ class PathPattern:
         """Whether a shell could expand `glob` to something that this pattern singles out.
 
         `sec*/key` may be in `secrets/**`. `src/*` may hold a `**/*.pem` as well, but so may any directory.
+        `or_below` takes in what lies under each match, where the pattern says that it lies there.
         """
         wanted = str(self).strip("/").split("/")
+        anchored = wanted.index("**") if "**" in wanted else len(wanted)
         fixed = self.stem.count("/")
-        reached = {0}
+        reached = advanced = {0}
         for segment in glob.strip("/").split("/"):
             reached |= {at + 1 for at in reached if wanted[at : at + 1] == ["**"]}
-            following = set()
-            for at in reached - {len(wanted)}:
-                if wanted[at] == "**":
-                    following.add(at)
-                elif _segments_meet(segment, wanted[at], named=at < fixed):
-                    following.add(at + 1)
+            waiting = reached - {len(wanted)}
+            advanced = {
+                at + 1
+                for at in waiting
+                if wanted[at] != "**"
+                and _segments_meet(segment, wanted[at], named=at < fixed or _is_hidden(wanted, at - 1))
+            }
             if segment == "**":
-                following |= {later for at in reached for later in range(at, fixed + 1)}
-            reached = following
-        return any(wanted[at:] in ([], ["**"]) or (or_below and at <= fixed) for at in reached)
+                advanced |= {later for at in reached for later in range(at, fixed + 1) if later}
+            reached = advanced | {at for at in waiting if wanted[at] == "**"}
+        if or_below and any(0 < at <= anchored or _is_hidden(wanted, at - 1) for at in advanced):
+            return True
+        return any(wanted[at:] in ([], ["**"]) for at in reached)
+
+    @property
+    def has_inner_directories(self) -> bool:
+        """As `/home/*/.ssh/**` and `**/.docker/config.json` have: `stem` does not tell what holds them."""
+        inner = self.wild.strip("/").split("/")[:-1]
+        return bool(inner) and (inner[0] != "**" or any(each.startswith(".") for each in inner))
+
+
+def _is_hidden(segments: list[str], at: int) -> bool:
+    return at >= 0 and segments[at].startswith(".")
 
 
 def _segments_meet(glob: str, wanted: str, *, named: bool) -> bool:

@@ -12,7 +12,7 @@ from npamp_guard.policy.footprint import FileAccess, Operation, Unreadable
 from npamp_guard.policy.globs import PatternSet, pattern_in, samples
 from npamp_guard.policy.limits import MAX_WILDCARD_PATHS
 from npamp_guard.policy.masking import shown
-from npamp_guard.policy.paths import PathPattern
+from npamp_guard.policy.paths import Anchors, PathPattern
 from npamp_guard.policy.problems import Concern, Notice, Place, quoted
 from npamp_guard.policy.sections.base import Case, Context, PolicySection
 from npamp_guard.policy.sections.rulings import Default, Ruling, by_deny_rule, stricter, unreadable
@@ -35,6 +35,10 @@ class FileRule:
     written: str
     pattern: PathPattern
     place: Place
+    exceptions: PatternSet[bool] | None = None
+
+    def excepts(self, path: str) -> bool:
+        return self.exceptions is not None and bool(self.exceptions.matching(path))
 
     def __str__(self) -> str:
         return quoted(f"{self.operation}: {self.written}")
@@ -48,7 +52,14 @@ class Filesystem(PolicySection):
         self._default = Default.of(section, Decision.DENY)
         self.denies_by_default = self._default.decision is Decision.DENY
         self.rules = [
-            FileRule(key == "deny", operation, written, context.anchors.pattern(written), item.place)
+            FileRule(
+                key == "deny",
+                operation,
+                written,
+                context.anchors.pattern(written),
+                item.place,
+                _read_exceptions(item, context.anchors),
+            )
             for key in ("deny", "allow")
             for item in section.items(key)
             for operation, written in _read_rule(item)
@@ -61,6 +72,10 @@ class Filesystem(PolicySection):
         }
         by_stem = sorted((rule for rule in self.rules if rule.denies), key=lambda rule: rule.pattern.stem)
         self._denials = {each: [rule for rule in by_stem if rule.operation is each] for each in Operation}
+        self._nested_denials = {
+            operation: [rule for rule in rules if rule.pattern.has_inner_directories]
+            for operation, rules in self._denials.items()
+        }
 
     def judge(self, case: Case) -> Ruling | None:
         if case.footprint is None:
@@ -78,7 +93,7 @@ class Filesystem(PolicySection):
                 return Ruling(
                     Decision.DENY, "filesystem.nul", "A path holds a NUL character.", "", Severity.HIGH
                 )
-            matches = self._matchers[access.operation].matching(access.path)
+            matches = self._matching(access)
             if matches and matches[0].denies:
                 return by_deny_rule("filesystem", _described(access), str(matches[0]), matches[0].place)
             if access.wildcard or access.recursive:
@@ -97,21 +112,23 @@ class Filesystem(PolicySection):
         return self._default.ruling("filesystem", _described(unmatched), addition)
 
     def allows_by_name(self, access: FileAccess) -> bool:
-        return any(not rule.pattern.wild for rule in self._matchers[access.operation].matching(access.path))
+        return any(not rule.pattern.wild for rule in self._matching(access))
+
+    def _matching(self, access: FileAccess) -> list[FileRule]:
+        rules = self._matchers[access.operation].matching(access.path)
+        return [rule for rule in rules if not rule.excepts(access.path)]
 
     def _denial_within(self, access: FileAccess) -> FileRule | None:
         """A rule that protects something which a wildcard, or a whole directory, takes in."""
         rules = self._denials[access.operation]
         if access.wildcard:
-            return next(
-                (r for r in rules if r.pattern.may_match(access.path, or_below=access.recursive)), None
-            )
+            return _first_that_may_match(rules, access)
         directory = access.path.rstrip("/")
         for stem in (directory, directory + "/"):
             at = bisect_left(rules, stem, key=lambda rule: rule.pattern.stem)
             if at < len(rules) and (rules[at].pattern.stem + "/").startswith(directory + "/"):
                 return rules[at]
-        return None
+        return _first_that_may_match(self._nested_denials[access.operation], access)
 
     def notices(self) -> Iterator[Notice]:
         caveat = (
@@ -121,7 +138,9 @@ class Filesystem(PolicySection):
         for rule in self.rules:
             matcher = self._matchers[rule.operation]
             first, second = (matcher.matching(sample) for sample in samples(str(rule.pattern)))
-            if (cover := next((each for each in first if each in second), rule)) is not rule:
+            if (
+                cover := next((each for each in first if each in second and not each.exceptions), rule)
+            ) is not rule:
                 how = "cancelled by the deny rule" if cover.denies > rule.denies else "covered by"
                 yield Notice(
                     rule.place, Concern.DEAD_RULE, f"{rule} is {how} {cover} on line {cover.place.line}"
@@ -132,6 +151,11 @@ class Filesystem(PolicySection):
             for slip, advice in _SLIPS.items():
                 if re.search(slip, str(rule.pattern)):
                     yield Notice(rule.place, Concern.WARNING, f"{rule} is literal: {advice}")
+
+
+def _first_that_may_match(rules: list[FileRule], access: FileAccess) -> FileRule | None:
+    candidates = (rule for rule in rules if rule.pattern.may_match(access.path, or_below=access.recursive))
+    return next((rule for rule in candidates if not rule.excepts(access.path)), None)
 
 
 def _described(access: FileAccess) -> str:
@@ -145,11 +169,18 @@ def _read_rule(item: Value) -> Iterator[tuple[Operation, str]]:
             raise item.error(f"this rule has no operation; write it as {quoted('- read: ' + item.text())}")
         yield Value(item.place, "the operation", pair[1]).choice(_OPERATIONS), _pattern(item, pair[3])
     elif not item.content or "op" in item.content or "path" in item.content:
-        fields = item.fields(keys("op", "path"), required=("op", "path"))
+        fields = item.fields(keys("op", "path", "except"), required=("op", "path"))
         yield fields["op"].choice(_OPERATIONS), _pattern(fields["path"])
     else:
         for name, value in item.content.items():
             yield Value(value.place, "the operation", name).choice(_OPERATIONS), _pattern(value)
+
+
+def _read_exceptions(item: Value, anchors: Anchors) -> PatternSet[bool] | None:
+    given = item.content.get("except") if isinstance(item.content, dict) else None
+    if given is None:
+        return None
+    return PatternSet((anchors.pattern(_pattern(each)).regex, True) for each in given.one_or_more())
 
 
 def _pattern(value: Value, text: str | None = None) -> str:

@@ -11,6 +11,7 @@ from npamp_guard.policy.footprint import Operation, Unreadable
 from npamp_guard.policy.limits import MAX_SHELL_DEPTH
 from npamp_guard.policy.paths import is_plainly_a_path
 from npamp_guard.policy.shell.file_programs import FILE_PROGRAMS, HERE, within
+from npamp_guard.policy.shell.git import follow_git
 from npamp_guard.policy.shell.network_programs import NETWORK_PROGRAMS
 from npamp_guard.policy.shell.scene import Scene
 from npamp_guard.policy.shell.words import UNKNOWN, Word, parse_options
@@ -45,6 +46,7 @@ _OUTPUT_OPTIONS = {
     "--output-dir",
     "--output-file",
 }
+_EXCLUDING_OPTIONS = {"--exclude", "--exclude-dir", "--extend-exclude", "--ignore-pattern"}
 # Programs that run the rest of their arguments: the options that take a value, and the operands to skip.
 _WRAPPERS = {
     "sudo": ("-u -g -h -p -D --user --group --chdir", 0),
@@ -85,11 +87,16 @@ class Commands:
             self._xargs(scene, rest, stdin, depth)
         elif name == "find":
             return self._find(scene, rest, depth)
+        elif name == "read":
+            names = parse_options(rest, ("-d", "-n", "-p", "-t", "-u")).operands
+            scene.variables |= {word.text: stdin.strip() or UNKNOWN for word in names}
         elif name in FILE_PROGRAMS:
             FILE_PROGRAMS[name](scene, rest)
             return _printed(scene, name, [word.text for word in rest], stdin)
         else:
             scene.footprint.may_send = True
+            if name == "git":
+                return follow_git(scene, rest)
             if name in NETWORK_PROGRAMS:
                 NETWORK_PROGRAMS[name](scene, rest)
             elif _INTERPRETER.fullmatch(name):
@@ -214,6 +221,9 @@ def _unknown_program(scene: Scene, words: list[Word]) -> None:
     previous = ""
     for word in words:
         option, equals, _ = word.text.partition("=")
+        if (equals and option in _EXCLUDING_OPTIONS) or previous in _EXCLUDING_OPTIONS:
+            previous = ""
+            continue
         value = word.after(len(option) + 1) if equals and option in _OUTPUT_OPTIONS else word
         if (value is not word or previous in _OUTPUT_OPTIONS) and re.search(r"^[^:]*[./]", value.text):
             scene.file(Operation.WRITE, value, certain=is_plainly_a_path(value.text))
@@ -225,6 +235,8 @@ def _unknown_program(scene: Scene, words: list[Word]) -> None:
 def _printed(scene: Scene, name: str, texts: list[str], stdin: str) -> str:
     if name == "pwd":
         return scene.directory
+    if name in ("realpath", "readlink", "stat"):
+        return "\n".join(text for text in texts if not text.startswith("-"))
     if name == "echo":
         text = " ".join(text for text in texts if not re.fullmatch(r"-[neE]+", text))
         return unescaped(text) if "-e" in texts else text

@@ -29,11 +29,12 @@ class Usage:
     )
     recursive: str = ""
     in_place: str = ""
+    selects: str = ""  # options whose value is a pattern for the names of the files to read
 
     def __call__(self, scene: Scene, words: list[Word]) -> None:
-        arguments = parse_options(words, f"{self.text} {self.reads} {self.writes}".split())
+        arguments = parse_options(words, f"{self.text} {self.reads} {self.writes} {self.selects}".split())
         for name, value in arguments.options:
-            if value is None:
+            if value is None or name in self.selects.split():
                 continue
             if name in self.text.split():
                 scene.mention(value.text)
@@ -48,10 +49,14 @@ class Usage:
             scene.mention(" ".join(word.text for word in operands))
             return
         recursive = self.recursive == _ALWAYS or arguments.has(self.recursive)
-        if not operands and (self.operation is LIST or arguments.has(self.recursive)):
+        searches_here = arguments.has(self.recursive) or (recursive and arguments.has(self.selects))
+        if not operands and (self.operation is LIST or searches_here):
             operands = [HERE]
         for operand in operands:
             scene.file(self.operation, operand, recursive=recursive)
+            for pattern in arguments.values(self.selects):
+                if not pattern.text.startswith("!"):
+                    scene.file(READ, Word(f"{operand.text}/**/{pattern.text}", wildcard=True), certain=False)
             if self.in_place == _ALWAYS or arguments.has(self.in_place):
                 scene.file(WRITE, operand)
 
@@ -139,7 +144,7 @@ def _awk(scene: Scene, words: list[Word]) -> None:
         scene.code(word.text, runs=False)
 
 
-_SEARCH_TEXT = "-e --regexp -m -A -B -C --include --exclude --exclude-dir"
+_SEARCH_TEXT = "-e --regexp -m -A -B -C --exclude --exclude-dir"
 _SEARCH_PATTERN = "-e --regexp -f --file"
 _PROGRAMS: dict[str, Program] = {
     "cat tac nl less more wc file strings xxd od hexdump base64 base32 rev cmp comm paste uniq bat zcat "
@@ -147,17 +152,24 @@ _PROGRAMS: dict[str, Program] = {
     "head tail": Usage(READ, "-n -c --lines --bytes"),
     "cut": Usage(READ, "-d -f -c -b --delimiter --fields"),
     "sort": Usage(READ, "-k -t --key --field-separator", writes="-o --output"),
-    "stat": Usage(READ, "-c --format"),
+    "stat": Usage(LIST, "-c --format --printf"),
+    "realpath readlink": Usage(LIST),
     "diff": Usage(READ, "-U -x", recursive="-r --recursive"),
     "grep egrep fgrep zgrep": Usage(
-        READ, _SEARCH_TEXT, "-f --file", leading=_SEARCH_PATTERN, recursive="-r -R --recursive"
+        READ,
+        _SEARCH_TEXT,
+        "-f --file",
+        leading=_SEARCH_PATTERN,
+        recursive="-r -R --recursive",
+        selects="--include",
     ),
     "rg ag": Usage(
         READ,
-        f"{_SEARCH_TEXT} -g --glob -t --type -r",
+        f"{_SEARCH_TEXT} -t --type -r",
         "-f --file",
         leading=_SEARCH_PATTERN,
         recursive=_ALWAYS,
+        selects="-g --glob --iglob",
     ),
     "jq": Usage(READ, reads="-f --from-file", leading="-f --from-file"),
     "sed": _sed,
@@ -181,6 +193,6 @@ _PROGRAMS: dict[str, Program] = {
     "tar": _tar,
     "zip": _zip,
     "echo printf pwd true false : test [ tr seq sleep date basename dirname which type whoami id uname "
-    "exit return set unset read wait": Usage(None),
+    "exit return set unset wait": Usage(None),
 }
 FILE_PROGRAMS = {name: program for names, program in _PROGRAMS.items() for name in names.split()}

@@ -5,7 +5,7 @@ from itertools import groupby, islice
 
 from npamp_guard.policy.footprint import Unreadable
 from npamp_guard.policy.limits import MAX_ACCESSES
-from npamp_guard.policy.shell.file_programs import DELETE, HERE, READ, WRITE, Program, transfer, within
+from npamp_guard.policy.shell.file_programs import DELETE, HERE, READ, WRITE, Program, transfer
 from npamp_guard.policy.shell.scene import Scene
 from npamp_guard.policy.shell.words import Arguments, Word, alternatives, parse_options
 from npamp_guard.policy.tools import HTTP_METHOD_EFFECTS
@@ -54,7 +54,7 @@ def _curl_once(scene: Scene, words: list[Word]) -> None:
     arguments = parse_options(words, _CURL_VALUED)
     if arguments.has(_CURL_DETOURS):
         raise Unreadable("curl is told to connect somewhere other than its URL says")
-    _files(scene, arguments, _CURL_READS, _CURL_WRITES)
+    option_files(scene, arguments, _CURL_READS, _CURL_WRITES)
     for value in arguments.values(f"{_CURL_DATA} -H --header -w --write-out --url-query"):
         if upload := re.match(r"(?:\w*|[\w\[\]-]+=)[@<]\"?([^;\"]+)", value.text):
             scene.file(READ, Word(upload[1]))
@@ -86,7 +86,7 @@ def _curl_methods(arguments: Arguments) -> list[str]:
 
 def _wget(scene: Scene, words: list[Word]) -> None:
     arguments = parse_options(words, f"{_WGET_READS} {_WGET_WRITES} {_WGET_TEXT}".split())
-    _files(scene, arguments, _WGET_READS, _WGET_WRITES)
+    option_files(scene, arguments, _WGET_READS, _WGET_WRITES)
     if not arguments.has(f"{_WGET_WRITES} --spider"):
         scene.file(WRITE, HERE)
     usual = Word("POST" if arguments.has("--post-data --post-file") else "GET")
@@ -94,7 +94,7 @@ def _wget(scene: Scene, words: list[Word]) -> None:
         scene.address(url.text, (arguments.values("--method") or [usual])[-1].text.upper())
 
 
-def _files(scene: Scene, arguments: Arguments, reads: str, writes: str) -> None:
+def option_files(scene: Scene, arguments: Arguments, reads: str, writes: str) -> None:
     for operation, options in ((READ, reads), (WRITE, writes)):
         for value in arguments.values(options):
             scene.file(operation, value)
@@ -105,7 +105,7 @@ def _httpie(scheme: str) -> Program:
         arguments = parse_options(
             words, ["-a", "--auth", "-A", "--auth-type", "-o", "--output", "-p", "--print", "--timeout"]
         )
-        _files(scene, arguments, "", "-o --output")
+        option_files(scene, arguments, "", "-o --output")
         operands = [word.text for word in arguments.operands]
         method = operands.pop(0).upper() if operands and operands[0].upper() in HTTP_METHOD_EFFECTS else None
         sends = any(re.match(r"[^=:@]*(:?=(?!=)|@)", item) for item in operands[1:])
@@ -125,7 +125,7 @@ def _connector(scheme: str, valued: str = "", reads: str = "") -> Program:
 
     def follow(scene: Scene, words: list[Word]) -> None:
         arguments = parse_options(words, f"{valued} {reads}".split(), stop_at_operand=scheme == "ssh")
-        _files(scene, arguments, reads, "")
+        option_files(scene, arguments, reads, "")
         texts = [word.text for word in arguments.operands]
         if texts and not (scheme == "tcp" and arguments.has("-l")):
             port = f":{texts[1]}" if scheme == "tcp" and texts[1:] and texts[1].isdigit() else ""
@@ -135,7 +135,7 @@ def _connector(scheme: str, valued: str = "", reads: str = "") -> Program:
     return follow
 
 
-def _remote(scene: Scene, word: Word, method: str = "GET") -> bool:
+def take_remote(scene: Scene, word: Word, method: str = "GET") -> bool:
     """Take a URL, or `user@host:path`."""
     if "://" in word.text:
         scene.address(word.text, method)
@@ -149,43 +149,18 @@ def _remote(scene: Scene, word: Word, method: str = "GET") -> bool:
 def _remote_copier(valued: str, reads: str) -> Program:
     def follow(scene: Scene, words: list[Word]) -> None:
         arguments = parse_options(words, f"{valued} {reads}".split())
-        _files(scene, arguments, reads, "")
+        option_files(scene, arguments, reads, "")
         if not arguments.operands:
             return
         *sources, last = arguments.operands
-        destination = None if _remote(scene, last, "PUT") else last
-        local = [source for source in sources if not _remote(scene, source)]
+        destination = None if take_remote(scene, last, "PUT") else last
+        local = [source for source in sources if not take_remote(scene, source)]
         whole = arguments.has("-r -a --recursive --archive")
         transfer(scene, local, destination, whole=whole, moves=arguments.has("--remove-source-files"))
         if destination and arguments.has("--delete"):
             scene.file(DELETE, destination, recursive=True)
 
     return follow
-
-
-def _git(scene: Scene, words: list[Word]) -> None:
-    common = parse_options(words, ("-C", "-c", "--git-dir", "--work-tree"), stop_at_operand=True)
-    scene = within(scene, common, "-C --work-tree")
-    if scene.moved:
-        scene.file(READ, HERE)
-    if not common.operands:
-        return
-    action = common.operands[0].text
-    text = "-m --message --grep --author --format --pretty -b --branch --depth"
-    arguments = parse_options(common.operands[1:], f"{text} -F --file --output".split())
-    _files(scene, arguments, "-F --file", "--output")
-    for value in arguments.values(text):
-        scene.mention(value.text)
-    contacts = action in ("clone", "fetch", "pull", "push", "ls-remote")
-    for at, operand in enumerate(arguments.operands):
-        if contacts and at == 0 and _remote(scene, operand, "POST" if action == "push" else "GET"):
-            continue
-        if action in ("clone", "mv") and at > 0:
-            scene.file(WRITE, operand)
-        elif action in ("rm", "mv") and not arguments.has("--cached"):
-            scene.file(DELETE, operand, recursive=True)
-        else:
-            scene.guess(operand)
 
 
 _PROGRAMS: dict[str, Program] = {
@@ -199,6 +174,5 @@ _PROGRAMS: dict[str, Program] = {
     "ping traceroute dig nslookup host": _connector("dns", "-c -i -t -W -w"),
     "scp": _remote_copier("-P -o -J -l", "-i -F"),
     "rsync": _remote_copier("-e --rsh --exclude --include", "--files-from --exclude-from"),
-    "git": _git,
 }
 NETWORK_PROGRAMS = {name: program for names, program in _PROGRAMS.items() for name in names.split()}
