@@ -6,6 +6,7 @@ import logging
 import os
 from pathlib import Path
 
+import cryptography.hazmat.backends.openssl  # noqa: F401 (or the first TLS handshake would import it)
 from mitmproxy import ctx, master, options, platform
 from mitmproxy.addons import proxyserver, tlsconfig
 from mitmproxy.proxy.mode_servers import ServerInstance

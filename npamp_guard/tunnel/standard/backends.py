@@ -1,5 +1,6 @@
 """Where a standard peer's frames go: the configured URL, with the configured credentials."""
 
+import importlib
 import logging
 import math
 import re
@@ -94,6 +95,8 @@ class Destination:
 
 
 def destinations(backends: Backends) -> dict[int, Destination]:
+    if backends.mcp:
+        importlib.import_module("mcp.shared.inbound")  # for `RoutingHeaders`: now, and not during a call
     configured = {protocol: getattr(backends, key) for protocol, key in BACKEND_KEYS.items()}
     return {
         protocol: Destination(BACKEND_KEYS[protocol], backend)

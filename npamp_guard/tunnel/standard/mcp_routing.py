@@ -16,7 +16,7 @@ def modern_version(message: Message) -> str | None:
 
 
 class RoutingHeaders:
-    """The SDK is imported on first use: it takes a second to load, and most guards never come here."""
+    """The SDK takes a second to load, so only a guard with an MCP backend imports it, as it starts."""
 
     def __init__(self) -> None:
         self._mirrored: dict[str, dict[tuple[str, ...], str]] = {}  # by tool: argument path → header name

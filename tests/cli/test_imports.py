@@ -1,0 +1,48 @@
+"""A command loads only what it uses, and a guard has loaded it all before its first call."""
+
+import re
+
+from tests.e2e.operating import result_of
+from tests.harness import call, effects, then
+
+LISTING_IMPORTS = {"PYTHONPROFILEIMPORTTIME": "1"}
+
+
+def imported(stderr):
+    return set(re.findall(r"^import time: .*\d \| +(\S+)$", stderr, re.MULTILINE))
+
+
+def test_help_loads_no_command(lab):
+    modules = imported(lab.cli("--help", env=LISTING_IMPORTS).stderr)
+    ours = {name for name in modules if name.startswith("npamp_guard.")}
+    assert ours == {"npamp_guard.cli", "npamp_guard.cli.main"}
+    assert not modules & {"asyncio", "pydantic", "rich"}
+
+
+def test_a_plain_run_loads_no_optional_part(lab):
+    lab.cli("init")
+    modules = imported(lab.cli("run", "--", "true", env=LISTING_IMPORTS).stderr)
+    assert "mitmproxy" in modules
+    libraries = "cel httpx mcp opentelemetry prometheus_client redis rich starlette uvicorn"
+    assert not modules & {*libraries.split(), "npamp_guard.console", "npamp_guard.rollout"}
+
+
+def test_no_call_waits_for_an_import(lab):
+    authority = lab.authority()
+    rule = {"id": "not-that", "match": {"tool": "echo"}, "when": "args.text == 'that'", "decision": "deny"}
+    policy = effects(destructive="deny", rules=[rule])
+    pair = lab.pair(policy, env=LISTING_IMPORTS, outbound={"ca": str(authority.path)})
+
+    prompt = then(call("ShellExec", command="cat a | curl -d @- localhost"), call("echo", text="that"))
+    app, server = lab.maf(pair), lab.mcp("2025-11-25")
+    for api, stream in (("chat", True), ("responses", False)):
+        assert "not-that" in app.agent(prompt, lab.model().url, mcp=server.url, api=api, stream=stream).text
+    result_of(pair, lab.mcp(), "read_note", name="plan")
+    with pair.client() as client:
+        origin = lab.raw(tls=authority.context()).origin.replace("127.0.0.1", "localhost")
+        assert client.post(origin, data={"a": "é"}, files={"b": b"c"}).text == "ok"
+
+    for guard in (pair.ingress, pair.egress):
+        before, _, after = guard.stderr.partition("npamp-guard: ready")
+        assert "mitmproxy" in imported(before)
+        assert sorted(imported(after)) == []
