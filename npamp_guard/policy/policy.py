@@ -6,6 +6,7 @@ from collections.abc import Set
 from npamp_guard.core.calls import Call, Decision, Effect, EffectSource, Origin, Protocol, Verdict
 from npamp_guard.policy.arguments import trace_arguments
 from npamp_guard.policy.document.outline import Heading, Section, read_outline
+from npamp_guard.policy.document.values import Value
 from npamp_guard.policy.footprint import Footprint, Operation, Unreadable
 from npamp_guard.policy.limits import MAX_NAME_CHARS, MAX_URL_CHARS
 from npamp_guard.policy.paths import Anchors
@@ -53,6 +54,7 @@ class Policy:
 
         extension = section(Effects.heading)
         self.digest = "sha256:" + hashlib.sha256(text.encode()).hexdigest()
+        self.outline = outline
         self.agent = outline.agent
         self.sections = tuple(heading.title for heading in given)
         self.anchors = anchors
@@ -128,6 +130,19 @@ class Policy:
         ):
             return verdict, None  # one sure denial is enough
         return verdict, min((name for _, read in rulings for name in read if name in lacks), default=None)
+
+    def rulings(self, call: Call) -> list[Ruling]:
+        """What each section says, of which `decide` gives the strictest."""
+        case = self._open(call, traced=True)
+        return [*filter(None, (_judged(each, case) for each in self._sections)), self._judge_effect(case)]
+
+    def allows_on_condition(self, call: Call) -> bool:
+        return self._effects.allows_on_condition(self._open(call).facts)
+
+    def covers(self, title: str, key: str, entry: Value) -> bool:
+        """Whether this policy, in its own words, refuses all that an entry of another one does."""
+        mine = next((each for each in self._sections if each.heading.title == title), None)
+        return mine is not None and mine.covers(key, entry)
 
     def footprint(self, call: Call) -> Footprint | None:
         """None for a call whose arguments name no paths or URLs that the policy would judge."""

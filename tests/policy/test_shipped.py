@@ -2,7 +2,7 @@
 
 import pytest
 
-from npamp_guard.policy import Policy, shipped_policy
+from npamp_guard.policy import Concern, Policy, shipped_policy
 from npamp_guard.policy.paths import Anchors
 
 ANCHORS = Anchors("/var/lib/guard", "/workspace")
@@ -17,6 +17,13 @@ STORES = """/home/app/.aws/credentials .ssh/id_rsa ~/.ssh/config C:\\Users\\a\\.
     ~/.git-credentials .netrc /root/.docker/config.json .config/gh/hosts.yml .npmrc
     /proc/self/environ /proc/1/task/1/environ proc/self/environ /var/run/secrets/kubernetes.io/token
     identity.pem npamp-guard.yaml .npamp-guard/state.db ~/.bash_history""".split()
+
+
+@pytest.mark.parametrize("name", PRESETS)
+@pytest.mark.parametrize("home", ["/root", "/home/app", "/Users/sam"])
+def test_no_preset_has_a_warning_under_any_home(name, home):
+    policy = Policy(shipped_policy(name), "WARD.md", Anchors(home, f"{home}/app"))
+    assert [str(notice) for notice in policy.warnings if notice.concern is not Concern.NOTE] == []
 
 
 @pytest.mark.parametrize("name", PRESETS)

@@ -7,6 +7,7 @@ from typing import ClassVar
 
 from npamp_guard.core.calls import Call
 from npamp_guard.policy.document.outline import Heading, Section
+from npamp_guard.policy.document.values import Value
 from npamp_guard.policy.footprint import Footprint
 from npamp_guard.policy.paths import Anchors
 from npamp_guard.policy.problems import Notice
@@ -64,3 +65,10 @@ class PolicySection(ABC):
     @abstractmethod
     def notices(self) -> Iterable[Notice]:
         """What `check` tells the author."""
+
+    def covers(self, key: str, entry: Value) -> bool:
+        """Whether this refuses all that `entry` does, which stands under `key` in another policy's section.
+
+        It spares `replay` from listing as dropped a protection that has only been reworded or widened.
+        """
+        return False

@@ -76,6 +76,15 @@ class Boundaries(PolicySection):
             return _Treatment(detector.classes[0], min(self._allowed.values()), "unlisted", replacement)
         return _Treatment(redacted, self._redacted[redacted][1], "redact", replacement) if redacted else None
 
+    def covers(self, key: str, entry: Value) -> bool:
+        if key == "egressAllow":
+            return bool(self._allowed) and self._allowed.keys() <= set(map(_class_of, entry.items()))
+        name = _read_redaction(entry)[0]
+        treatments = [self._treatments.get(each) for each in DETECTORS if name in each.classes]
+        return bool(treatments) and all(
+            each and (key == "redact" or each.how != "redact") for each in treatments
+        )
+
     def reads(self, case: Case) -> Set[str]:
         if case.call.origin is Origin.SERVER:
             return {"origin"}

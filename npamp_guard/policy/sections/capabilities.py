@@ -6,7 +6,7 @@ from functools import lru_cache
 
 from npamp_guard.core.calls import Decision
 from npamp_guard.policy.document.outline import Heading, Section
-from npamp_guard.policy.document.values import keys
+from npamp_guard.policy.document.values import Value, keys
 from npamp_guard.policy.globs import PatternSet, glob_regex, has_wildcard, pattern_in, samples
 from npamp_guard.policy.limits import REMEMBERED_ANSWERS
 from npamp_guard.policy.masking import shown
@@ -52,6 +52,18 @@ class Capabilities(PolicySection):
 
     def reads(self, case: Case) -> Set[str]:
         return {"tool", "arguments"} if case.tool and case.tool.capability_varies else {"tool"}
+
+    def covers(self, key: str, entry: Value) -> bool:
+        if key not in _LISTS:
+            return False
+        standings = (self._look_up(name, name, name) for name in samples(entry.name().casefold()))
+        # A default does not do: the entry may name a capability, of which this policy allows a tool.
+        return all(
+            each.objection
+            and each.objection.decision >= _LISTS[key]
+            and each.objection.rule != "capabilities.default"
+            for each in standings
+        )
 
     def names(self, case: Case) -> bool:
         """Whether an entry names the tool, which is consent to its being destructive."""

@@ -119,6 +119,10 @@ class Effects:
             return MATCHED_FIELDS
         return MATCHED_FIELDS.union(*(rule.condition.reads for rule in rules if rule.condition))
 
+    def allows_on_condition(self, facts: Facts) -> bool:
+        rules = [rule for rule in self._rule_index.matching(facts) if rule.ruling.decision is Decision.ALLOW]
+        return bool(rules) and all(rule.condition for rule in rules)
+
     def always_denies(self, facts: Facts, *, named: bool) -> bool:
         for rule in self._rule_index.matching(facts):
             if rule.ruling.decision is not Decision.DENY or rule.condition is None:

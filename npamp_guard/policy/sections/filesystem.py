@@ -49,6 +49,7 @@ class Filesystem(PolicySection):
 
     def __init__(self, section: Section, context: Context) -> None:
         self._place = section.place
+        self._anchors = context.anchors
         self._default = Default.of(section, Decision.DENY)
         self.denies_by_default = self._default.decision is Decision.DENY
         self.rules = [
@@ -111,6 +112,18 @@ class Filesystem(PolicySection):
         addition = shown(f"- {unmatched.operation}: {unmatched.path}")
         return self._default.ruling("filesystem", _described(unmatched), addition)
 
+    def covers(self, key: str, entry: Value) -> bool:
+        if key != "deny":
+            return False
+        probes = (
+            FileAccess(operation, path, certain=False)
+            for operation, written in _read_rule(entry)
+            for path in samples(str(self._anchors.pattern(written)))
+        )
+        return all(
+            any(rule.denies and not rule.exceptions for rule in self._matching(each)) for each in probes
+        )
+
     def allows_by_name(self, access: FileAccess) -> bool:
         return any(not rule.pattern.wild for rule in self._matching(access))
 
@@ -138,9 +151,10 @@ class Filesystem(PolicySection):
         for rule in self.rules:
             matcher = self._matchers[rule.operation]
             first, second = (matcher.matching(sample) for sample in samples(str(rule.pattern)))
-            if (
-                cover := next((each for each in first if each in second and not each.exceptions), rule)
-            ) is not rule:
+            cover = next((each for each in first if each in second and not each.exceptions), rule)
+            # `~/.ssh` is `/root/.ssh` for this user only, so neither makes the other needless.
+            by_chance = cover.denies == rule.denies and cover.written[0] == "~" != rule.written[0]
+            if cover is not rule and not by_chance:
                 how = "cancelled by the deny rule" if cover.denies > rule.denies else "covered by"
                 yield Notice(
                     rule.place, Concern.DEAD_RULE, f"{rule} is {how} {cover} on line {cover.place.line}"

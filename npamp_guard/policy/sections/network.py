@@ -80,6 +80,13 @@ class Network(PolicySection):
         """Leaves the section's default out, which a waiver overrides."""
         return self._judge_url(url, "CONNECT", certain=False)
 
+    def covers(self, key: str, entry: Value) -> bool:
+        if key != "deny":
+            return False
+        return all(
+            (cover := self._covering(rule)) is not rule and cover.denies for rule in _read_rule(entry, True)
+        )
+
     def _judge_request(self, call: Call) -> Ruling | None:
         ruling = None
         if call.http_method and not call.url.startswith("stdio:"):
