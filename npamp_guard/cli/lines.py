@@ -9,7 +9,7 @@ from typing import IO
 
 from npamp_guard.core.errors import SocketClosed
 from npamp_guard.core.messages import SocketMessage
-from npamp_guard.protocols.oversize import SAMPLE_BYTES
+from npamp_guard.protocols.mcp.oversize import SAMPLE_BYTES
 
 _NORMAL, _BROKEN = 1000, 1006
 

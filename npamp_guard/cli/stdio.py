@@ -16,11 +16,9 @@ from npamp_guard.cli.lines import LineSocket
 from npamp_guard.cli.options import ConfigOption
 from npamp_guard.core.calls import Call, Effect, Protocol, Side
 from npamp_guard.core.errors import SocketClosed
-from npamp_guard.engine.duplex import JudgedSocket
-from npamp_guard.engine.judge import Judge
-from npamp_guard.engine.listing import Listings
-from npamp_guard.engine.trace_context import TraceContext
+from npamp_guard.core.permit import NoRoute
 from npamp_guard.policy import mask_secrets
+from npamp_guard.protocols.mcp.socket_transport import JudgedSocket
 from npamp_guard.service.basics import chosen_settings, open_services
 from npamp_guard.settings.model import Settings
 
@@ -58,7 +56,7 @@ async def _wrap(settings: Settings, server: list[str], url: str) -> int:
             Protocol.MCP, "connect", Effect.READ_ONLY, url=url, server=url, agent=services.default_agent
         )
         pipes = LineSocket(child.process.stdout, child.process.stdin, limit)
-        judged = JudgedSocket(Judge(Side.INGRESS, services), Listings(), opener, TraceContext(), pipes)
+        judged = JudgedSocket(services.pipeline(Side.INGRESS, NoRoute()).context_for(opener), pipes)
         app = LineSocket(sys.stdin.buffer, sys.stdout.buffer, limit)
 
         async def to_server() -> None:

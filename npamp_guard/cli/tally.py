@@ -4,8 +4,8 @@ import sys
 from collections import Counter
 from pathlib import Path
 
+from npamp_guard.core.calls import REFERRED
 from npamp_guard.core.text import printable
-from npamp_guard.engine.listing import REFERRED
 from npamp_guard.evidence import Record
 
 MAX_LINES = 50  # of refusals, unless every call was asked for

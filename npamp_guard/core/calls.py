@@ -1,6 +1,6 @@
 """What the policy is asked about, and what it answers."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum, StrEnum
 from typing import Any
 
@@ -40,6 +40,8 @@ class Side(StrEnum):
 
 
 class Protocol(StrEnum):
+    """The built-in protocols' names. An adapter may bring a name of its own, so compare them with `==`."""
+
     MCP = "mcp"
     A2A = "a2a"
     AGUI = "agui"
@@ -49,6 +51,9 @@ class Protocol(StrEnum):
     WEBSOCKET = "websocket"
     OPAQUE = "opaque"
 
+
+MODEL_APIS = frozenset({Protocol.OPENAI})
+TOOL_CALL = "tools/call"  # the method of every tool call, whatever carries it
 
 # One operation under two names. A rule that names either covers both.
 A2A_1_0_NAMES = {
@@ -93,9 +98,19 @@ class Uninspectable(StrEnum):
     MODEL_REPLIES = "model_replies"
 
 
+class Outcome(StrEnum):
+    OK = "ok"
+    ERROR = "error"  # the server said so
+    REFUSED = "refused"
+    REFUSED_BY_PEER = "refused_by_peer"
+    FAILED = "failed"  # the peer, the server or the way to them
+    CANCELLED = "cancelled"
+    RELEASED = "released"  # a tool call in a reply, handed to the app
+
+
 @dataclass(frozen=True, slots=True)
 class Call:
-    protocol: Protocol
+    protocol: str
     method: str  # `tools/call`, `SendMessage`, `chat`, `GET`. Every tool call has `tool` set
     effect: Effect  # as derived here, before the policy's labels and the peer's claim
     effect_source: EffectSource = EffectSource.METHOD
@@ -106,6 +121,7 @@ class Call:
     tool: str | None = None
     arguments: Any = None  # a tool's arguments or a method's params, as JSON: `args` in a rule
     content: Any = None  # all that leaves in the body, as JSON or text: what Data Boundaries scan
+    identity: Any = None  # if a client may send this call again in another form: what stays the same
     reaches: tuple[str, ...] = ()  # URLs that the server is asked to contact: push targets, hosted tools
     uninspectable: Uninspectable | None = None
     agent: str = ""
@@ -114,6 +130,9 @@ class Call:
     model: str | None = None
     claimed: Effect | None = None  # the peer's SafetyLabel
     unlabeled: bool = False  # came over the bridge with no label, and is no reply or protocol notification
+
+    def without_body(self) -> "Call":
+        return replace(self, arguments=None, content=None, identity=None)
 
 
 @dataclass(frozen=True, slots=True)
@@ -136,6 +155,9 @@ class Verdict:
         return f"Refused by npamp-guard (rule {self.rule}): {self.reason} {self.remedy}".rstrip()
 
 
+REFERRED = "guard.referred"  # the rule of a call that gets the server's own "sign in" or "moved"
+
+
 def denial(rule: str, reason: str, remedy: str = "", effect: Effect = Effect.DESTRUCTIVE) -> Verdict:
     """A refusal that is the guard's own, not the policy's: a limit, a fault, an ambiguous request."""
     return Verdict(Decision.DENY, effect, rule, reason, remedy)
@@ -148,3 +170,18 @@ class Usage:
     model: str | None
     input_tokens: int
     output_tokens: int
+
+
+@dataclass(frozen=True, slots=True)
+class TraceFacts:
+    """What is known of a call that matters to its record and span, but not to the policy."""
+
+    request_id: object = None
+    session_id: str | None = None
+    protocol_version: str | None = None
+    streaming: bool = False
+    traceparent: object = None  # from the message itself, so of any type
+    tracestate: object = None
+    call_id: str | None = None  # of a tool call in a model's reply
+    asked_in: str | None = None  # the span of the model's request for this call
+    answers: tuple[str, ...] = ()  # the ids of the tool calls whose results are new in a model request

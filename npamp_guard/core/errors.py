@@ -1,8 +1,12 @@
 """The ways in which a command or a call fails."""
 
 import errno
+import logging
 
 from npamp_guard.core.calls import Verdict
+from npamp_guard.core.text import size_text
+
+log = logging.getLogger(__name__)
 
 
 class InputError(Exception):
@@ -52,3 +56,28 @@ class SocketClosed(Exception):
         super().__init__(f"closed with {code}")
         self.code = code
         self.reason = reason
+
+
+class TooLarge(Exception):
+    """A body, or one event of a stream, is longer than `limits.body_bytes`."""
+
+    def __init__(self, limit: int) -> None:
+        super().__init__(f"larger than the limit of {size_text(limit)}")
+
+
+class Unjudgeable(ValueError):
+    """The guard cannot be sure what a message says. The error's text is fit for the app and the log."""
+
+
+def as_failure(error: Exception) -> TransportFailure:
+    """What to tell the caller about an error that came after its call was allowed."""
+    if isinstance(error, TransportFailure):
+        return error
+    if isinstance(error, TooLarge):
+        return CutShort(f"the reply is {error}; raise `limits.body_bytes`")
+    if isinstance(error, Unjudgeable):
+        return CutShort(f"the reply is withheld because it cannot be judged: {error}")
+    if isinstance(error, Refused):
+        return CutShort(error.verdict.explanation)
+    log.error("A reply is withheld because judging it failed", exc_info=error)
+    return CutShort("the reply is withheld because the guard failed while judging it")

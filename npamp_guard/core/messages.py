@@ -42,7 +42,7 @@ def media_type(headers: Headers) -> str:
     return header(headers, b"content-type").partition(";")[0].strip().lower()
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Request:
     method: str
     scheme: str
@@ -65,6 +65,10 @@ class Request:
     @property
     def path(self) -> str:
         return self.target.partition("?")[0]
+
+    def release(self) -> None:
+        """Drop the body once it is sent. Many hold the request until the end of its reply."""
+        self.body = b""
 
 
 class Stream(typing.Protocol):
@@ -115,7 +119,7 @@ class Delivery:
     """A request, and what travels beside it."""
 
     request: Request
-    protocol: Protocol = Protocol.HTTP  # outbound: what the pipeline found. Inbound: the peer's claim
+    protocol: str = Protocol.HTTP  # outbound: what the pipeline found. Inbound: the peer's claim
     rpc_method: str | None = None  # outbound: set when the body is one JSON-RPC request or notification
     label: Effect | None = None  # the SafetyLabel
     agent: str = ""  # inbound: the peer's word for it, or the proxy user
@@ -134,6 +138,12 @@ def with_length(headers: Headers, body: bytes, *, chunked: bool = False) -> Head
     if declared == str(len(body)) or not (body or declared or chunked):
         return headers
     return (*without(headers, b"content-length"), (b"Content-Length", b"%d" % len(body)))
+
+
+def with_body(headers: Headers, body: bytes) -> Headers:
+    """The headers for `body`, which replaces the one that they came with."""
+    stale = (b"content-length", b"content-encoding", b"content-md5", b"content-digest", b"etag")
+    return (*without(headers, *stale), (b"content-length", b"%d" % len(body)))
 
 
 def onward_headers(request: Request) -> Headers:

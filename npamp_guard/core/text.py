@@ -7,3 +7,7 @@ def printable(text: str, limit: int = 200) -> str:
     if shown.isprintable():
         return shown
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in shown)
+
+
+def size_text(limit: int) -> str:
+    return f"{limit >> 20} MiB ({limit} bytes)" if limit % (1 << 20) == 0 else f"{limit} bytes"

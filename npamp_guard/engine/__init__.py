@@ -1,1 +1,1 @@
-"""The one pipeline that both sides and every transport run: label, decide, wait, record."""
+"""Calls in, a permit or a refusal out. The engine knows no protocol: see `core/adapter.py`."""

@@ -9,11 +9,20 @@ from typing import Any
 from npamp_guard.core.calls import Call, Decision, Severity, Side, Usage, Verdict, denial
 from npamp_guard.engine.approvals import Approvals, approved
 from npamp_guard.engine.budgets import Budget, Meter, counts_anything
+from npamp_guard.engine.call_state import CallState
 from npamp_guard.engine.incidents import Incidents, can_block
-from npamp_guard.engine.receipts import Receipt, Receipts
+from npamp_guard.engine.receipts import (
+    Receipt,
+    Receipts,
+    cross_side_queue,
+    fingerprint_of,
+    may_be_a_repeat,
+    same_side_queue,
+    same_side_queues,
+)
 from npamp_guard.engine.sessions import Session, Sessions
 from npamp_guard.engine.webhook import Webhooks
-from npamp_guard.policy import OnExceeded, Policy
+from npamp_guard.policy import OnExceeded
 from npamp_guard.settings.model import Settings
 from npamp_guard.state import Charge, StateUnavailable, Store, key
 
@@ -36,7 +45,7 @@ def _exceeded(meter: Meter, verdict: Verdict, decision: Decision) -> Verdict:
 
 
 class Admission:
-    """Under `observe` it counts as usual, but asks nobody and returns what would have been."""
+    """A call that is not `enforced` is counted as usual, but nobody is asked about it."""
 
     def __init__(
         self,
@@ -48,83 +57,75 @@ class Admission:
         terminate: Callable[[str], None] | None,
     ) -> None:
         self._store = store
-        self._settings = settings
+        self._prices = settings.prices
         self._note = note
         # Where there is a child to end, the session is its run.
         self._sessions = Sessions(store, None if terminate else settings.limits.session_idle_seconds)
-        self._passes = Receipts(store)
+        self._receipts = Receipts(store)
         self._webhooks = Webhooks(settings.webhook, mask)
         self._approvals = Approvals(store, settings.limits.approval_seconds, self._webhooks, mask)
-        self._incidents = Incidents(
-            self._sessions, self._webhooks, note, terminate, enforced=not settings.observe
-        )
+        self._incidents = Incidents(self._sessions, self._webhooks, note, terminate)
         self._warned_of_no_usage = False
 
-    async def admit(
-        self,
-        policy: Policy,
-        call: Call,
-        verdict: Verdict,
-        *,
-        side: Side,
-        session: str,
-        on_hold: Callable[[Verdict], None],
-    ) -> Verdict:
+    async def admit(self, state: CallState) -> Verdict:
         """Turn the policy's verdict into the final one. Cancelling this withdraws a held call."""
+        policy, verdict = state.policy, state.verdict
         if verdict.allowed and not counts_anything(policy.limits) and not can_block(policy.incident):
             return verdict
         try:
             if verdict.decision is Decision.DENY:
                 raise _Stopped(verdict, violation=True)
-            return await self._admit(policy, call, verdict, side, session, on_hold)
+            return await self._admit(state)
         except _Stopped as stopped:
             if stopped.violation:
-                await self._incidents.respond(policy.incident, call, stopped.verdict, side, session)
+                await self._incidents.respond(state, stopped.verdict)
             return stopped.verdict
         except StateUnavailable as error:
             log.error("A call is refused: %s", error)
             reason = "The guard cannot reach its state, and so cannot check limits or approvals."
             return denial("guard.state", reason, "Its log says why.", verdict.effect)
 
-    async def _admit(
-        self,
-        policy: Policy,
-        call: Call,
-        verdict: Verdict,
-        side: Side,
-        session: str,
-        on_hold: Callable[[Verdict], None],
-    ) -> Verdict:
-        current = await self._live_session(policy, session, verdict)
-        meters = self._meters(policy, call, side, current)
+    async def _admit(self, state: CallState) -> Verdict:
+        verdict = state.verdict
+        meters = list(self._budget(state, await self._live_session(state)).meters())
         if verdict.allowed and not meters:
             return verdict
-        earlier = await self._passes.take_own(call, side, session) or Receipt([], None)
-        meters = [meter for meter in meters if meter.charge.tally not in earlier.counted]
+        receipt = state.receipt = state.receipt or await self._earlier_receipt(state) or Receipt()
+        meters = [meter for meter in meters if meter.charge.tally not in receipt.counted]
 
         if verdict.allowed:
-            verdict = await self._charge(meters, call, verdict, side)
+            verdict = await self._charge(meters, state, receipt, verdict)
             if verdict.allowed:
-                return replace(verdict, approver=earlier.approver) if earlier.approver else verdict
+                return replace(verdict, approver=receipt.approver) if receipt.approver else verdict
         elif (over := await self._first_blocking(meters)) is not None:  # before troubling anyone
             raise _Stopped(_exceeded(over, verdict, Decision.DENY), violation=True)
 
-        if not self._settings.observe:
-            vouched = await self._passes.take_from_other_side(call, side)
-            if approver := earlier.approver or (vouched and vouched.approver):
-                verdict = approved(verdict, approver)
-            else:
-                verdict = await self._approvals.ask(call, verdict, side, on_hold)
-                if not verdict.allowed:
-                    raise _Stopped(verdict, violation=verdict.approver is not None)
-                await self._live_session(policy, session, verdict)  # it may have been blocked meanwhile
+        if state.enforced:
+            verdict = await self._approval(state, verdict, receipt.approver)
+            receipt.approver = verdict.approver
         # The person's yes covers every limit that would have asked for one.
         asks = OnExceeded.REQUIRE_APPROVAL
         meters = [meter.lifted() if meter.limit.on_exceeded is asks else meter for meter in meters]
-        return await self._charge(meters, call, verdict, side)
+        return await self._charge(meters, state, receipt, verdict)
 
-    async def _live_session(self, policy: Policy, name: str, verdict: Verdict) -> Session:
-        session = await self._sessions.touch(name)
+    async def _earlier_receipt(self, state: CallState) -> Receipt | None:
+        if not may_be_a_repeat(state.call):
+            return None
+        queues = same_side_queues(state.call, state.fingerprint, state.side, state.session)
+        return await self._receipts.take(*queues)
+
+    async def _approval(self, state: CallState, verdict: Verdict, earlier_approver: str | None) -> Verdict:
+        vouched = await self._receipts.take(cross_side_queue(state.call, state.fingerprint, state.side))
+        if approver := earlier_approver or (vouched and vouched.approver):
+            return approved(verdict, approver)
+        verdict = await self._approvals.ask(state.call, verdict, state.side, state.hold)
+        if not verdict.allowed:
+            raise _Stopped(verdict, violation=verdict.approver is not None)
+        await self._live_session(state)  # it may have been blocked meanwhile
+        return verdict
+
+    async def _live_session(self, state: CallState) -> Session:
+        policy, verdict, session = state.policy, state.verdict, await self._sessions.touch(state.session)
         if session.blocked_by is not None and can_block(policy.incident):
             reason = f"This session was blocked after it violated rule {session.blocked_by}."
             remedy = f"{self._sessions.how_to_end} Blocking is ordered at {policy.incident.where}."
@@ -138,18 +139,17 @@ class Admission:
             raise _Stopped(replace(late, severity=Severity.HIGH), violation=True)
         return session
 
-    def _budget(self, policy: Policy, call: Call, side: Side, session: Session) -> Budget:
-        return Budget(policy.limits, self._settings.prices, call, side, session, time.time())
-
-    def _meters(self, policy: Policy, call: Call, side: Side, session: Session) -> list[Meter]:
-        return list(self._budget(policy, call, side, session).meters())
+    def _budget(self, state: CallState, session: Session) -> Budget:
+        return Budget(state.policy.limits, self._prices, state.call, state.side, session, time.time())
 
     async def _first_blocking(self, meters: list[Meter]) -> Meter | None:
         blocking = [meter for meter in meters if meter.limit.on_exceeded is OnExceeded.BLOCK]
         index = await self._store.charge([meter.trial() for meter in blocking]) if blocking else None
         return None if index is None else blocking[index]
 
-    async def _charge(self, meters: list[Meter], call: Call, verdict: Verdict, side: Side) -> Verdict:
+    async def _charge(
+        self, meters: list[Meter], state: CallState, receipt: Receipt, verdict: Verdict
+    ) -> Verdict:
         """Make every charge and return `verdict`; or none, and stop or return a request for approval."""
         meters = sorted(meters, key=lambda meter: meter.limit.on_exceeded is not OnExceeded.BLOCK)
         passed = []
@@ -162,64 +162,57 @@ class Admission:
                 return _exceeded(over, verdict, Decision.REQUIRE_APPROVAL)
             passed.append(over)
             meters[index] = over.lifted()
+        receipt.counted += [m.charge.tally for m in meters if m.charge.amount and not m.charge.once]
         for over in passed:
-            await self._notify(over, call, _exceeded(over, verdict, Decision.ALLOW), side)
+            await self._notify(over, state, _exceeded(over, verdict, Decision.ALLOW))
         return verdict
 
-    async def _notify(self, over: Meter, call: Call, verdict: Verdict, side: Side) -> None:
-        if (
-            await self._store.charge([Charge(key("notified", over.limit.tally), 1, 1, NOTIFY_SECONDS)])
-            is None
-        ):
+    async def _notify(self, over: Meter, state: CallState, verdict: Verdict) -> None:
+        once_in_a_while = Charge(key("notified", over.limit.tally), 1, 1, NOTIFY_SECONDS)
+        if await self._store.charge([once_in_a_while]) is None:
             log.warning("The spending limit at %s has been passed", over.limit.where)
-            self._note("spending_limit", side=side.value, rule=verdict.rule, reason=verdict.reason)
-            if not self._settings.observe:
-                self._webhooks.announce("spending_limit", call, verdict, side)
+            self._note("spending_limit", side=state.side.value, rule=verdict.rule, reason=verdict.reason)
+            if state.enforced:
+                self._webhooks.announce("spending_limit", state.call, verdict, state.side)
 
-    async def issue_receipt(
-        self, policy: Policy, call: Call, verdict: Verdict, *, side: Side, session: str, by: Side
-    ) -> None:
-        """This call, admitted on side `by` with `verdict`, will be seen once more on `side`.
+    async def issue_receipt(self, state: CallState, side: Side, as_sent: Call | None = None) -> str | None:
+        """This call will be seen once more on `side`, in the form `as_sent` if that differs.
 
-        Nobody is asked about that sighting again, and on the same side it is not counted again.
+        Nobody is asked about that sighting again, and on the same side it is not counted again. Returns the
+        receipt's name, for `withdraw_receipt`, if one was needed.
         """
-        if not self._needs_pass(policy, verdict, side, by):
-            return
+        receipt = state.receipt
+        if receipt is None or state.verdict.decision is Decision.DENY:
+            return None
+        if side is not state.side:
+            receipt = Receipt(approver=receipt.approver)
+        if not receipt.approver and not receipt.counted:
+            return None
+        fingerprint = fingerprint_of(as_sent) if as_sent else state.fingerprint
+        if side is state.side:
+            queue = same_side_queue(state.call, fingerprint, side, state.session)
+        else:
+            queue = cross_side_queue(state.call, fingerprint, side)
         try:
-            meters = (
-                self._meters(policy, call, side, await self._sessions.touch(session)) if by is side else []
-            )
-            counted = [
-                meter.charge.tally for meter in meters if meter.charge.amount and not meter.charge.once
-            ]
-            await self._passes.leave(Receipt(counted, verdict.approver), call, side, by, session)
+            await self._receipts.leave(queue, receipt)
         except StateUnavailable as error:
             log.error("A call may be counted or asked about twice: %s", error)
+            return None
+        return queue
 
-    async def withdraw(
-        self, policy: Policy, call: Call, verdict: Verdict, *, side: Side, session: str, by: Side
-    ) -> None:
-        """Undo `expect_again`, if that sighting has not come."""
-        if self._needs_pass(policy, verdict, side, by):
-            try:
-                await self._passes.withdraw(call, side, by, session)
-            except StateUnavailable as error:
-                log.error("An unused pass is left to expire: %s", error)
+    async def withdraw_receipt(self, name: str) -> None:
+        """The sighting will not come after all."""
+        try:
+            await self._receipts.take(name)
+        except StateUnavailable as error:
+            log.error("An unused receipt is left to expire: %s", error)
 
-    @staticmethod
-    def _needs_pass(policy: Policy, verdict: Verdict, side: Side, by: Side) -> bool:
-        if verdict.decision is Decision.DENY:
-            return False
-        return verdict.approver is not None or (by is side and counts_anything(policy.limits))
-
-    async def spend(
-        self, policy: Policy, call: Call, usage: Usage | None, *, side: Side, session: str
-    ) -> None:
-        """Add what the reply to the model request `call` says that it used."""
-        if not counts_anything(policy.limits):
+    async def spend(self, state: CallState, usage: Usage | None) -> None:
+        """Add what the reply to a model request says that it used."""
+        if not counts_anything(state.policy.limits):
             return
         try:
-            budget = self._budget(policy, call, side, await self._sessions.touch(session))
+            budget = self._budget(state, await self._sessions.touch(state.session))
             if usage is not None and (charges := budget.spent(usage)):
                 await self._store.charge(charges)
             elif usage is None and budget.watches_usage() and not self._warned_of_no_usage:

@@ -90,7 +90,7 @@ class Approvals:
             side=side.value,
             origin=call.origin.value,
             agent=self._label(call.agent),
-            protocol=call.protocol.value,
+            protocol=str(call.protocol),
             method=self._label(call.method),
             tool=call.tool and self._label(call.tool),
             server=self._label(call.server),

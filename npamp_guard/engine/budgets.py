@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from urllib.parse import urlsplit
 
-from npamp_guard.core.calls import Call, EffectSource, Origin, Protocol, Severity, Side, Usage
+from npamp_guard.core.calls import MODEL_APIS, Call, EffectSource, Origin, Severity, Side, Usage
 from npamp_guard.core.messages import DEFAULT_PORTS
 from npamp_guard.core.text import printable
 from npamp_guard.engine.sessions import LONGEST_SECONDS, Session
@@ -92,7 +92,7 @@ class Budget:
         call, limits = self.call, self.limits
         if call.tool is not None:
             yield from self._tool_meters(call.tool)
-        elif call.protocol is Protocol.OPENAI and call.origin is Origin.APP:
+        elif call.protocol in MODEL_APIS and call.origin is Origin.APP:
             if call.effect_source is EffectSource.INVOCATION and limits.max_iterations is not None:
                 limit = self._behavioral("max_iterations", Severity.HIGH)
                 yield self._meter(limit, 1, limits.max_iterations, f"{limits.max_iterations} model calls")

@@ -3,7 +3,8 @@
 import logging
 from collections.abc import Callable
 
-from npamp_guard.core.calls import Call, Side, Verdict
+from npamp_guard.core.calls import Verdict
+from npamp_guard.engine.call_state import CallState
 from npamp_guard.engine.sessions import Sessions
 from npamp_guard.engine.webhook import Webhooks
 from npamp_guard.policy import ActionKind, IncidentPlan
@@ -26,23 +27,19 @@ class Incidents:
         webhooks: Webhooks,
         note: Callable[..., None],
         terminate: Callable[[str], None] | None,
-        *,
-        enforced: bool,
     ) -> None:
         self._sessions = sessions
         self._webhooks = webhooks
         self._note = note
         self._terminate = terminate
-        self._enforced = enforced
 
-    async def respond(
-        self, plan: IncidentPlan, call: Call, verdict: Verdict, side: Side, session: str
-    ) -> None:
+    async def respond(self, state: CallState, verdict: Verdict) -> None:
+        plan, call, side, session = state.policy.incident, state.call, state.side, state.session
         actions = plan.actions_for(verdict.severity)
         if not actions:
             return
         kinds = dict.fromkeys(action.kind for action in actions)
-        if self._enforced:
+        if state.enforced:
             log.warning("Incident (%s) under rule %s: %s", verdict.severity, verdict.rule, ", ".join(kinds))
             for target in dict.fromkeys(a.target for a in actions if a.kind is ActionKind.ALERT):
                 if not self._webhooks.announce("incident", call, verdict, side, target=target):
@@ -58,7 +55,7 @@ class Incidents:
             rule=verdict.rule,
             severity=str(verdict.severity),
             actions=[kind.value for kind in kinds],
-            enforced=self._enforced,
+            enforced=state.enforced,
         )
 
     async def _block(self, session: str, rule: str) -> None:

@@ -1,21 +1,25 @@
-"""Label, decide, admit and record. Every call on every transport passes through here."""
+"""Decide, admit and record. Every call on every transport passes through here."""
 
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
-from npamp_guard.core.calls import Call, Decision, Effect, EffectSource, Side, Usage, Verdict, denial
+from npamp_guard.core.calls import Call, Outcome, Side, Usage, Verdict, denial
 from npamp_guard.core.errors import Refused
+from npamp_guard.core.permit import Permit
 from npamp_guard.engine.admission import Admission
+from npamp_guard.engine.call_state import CallState, Phase
 from npamp_guard.engine.trace_context import TraceContext
-from npamp_guard.evidence import AuditUnwritable, CallRecorder, Evidence, Outcome
+from npamp_guard.evidence import AuditUnwritable, Evidence
 from npamp_guard.policy import Policy, PolicyFile
 from npamp_guard.settings.model import Settings
-from npamp_guard.state import Catalogue, StateUnavailable, Store
+from npamp_guard.state import StateUnavailable
 
 log = logging.getLogger(__name__)
+
+type Prepare = Callable[[], Awaitable[None]]
 
 
 def fault(error: Exception) -> Verdict:
@@ -31,127 +35,90 @@ def fault(error: Exception) -> Verdict:
     return denial("guard.fault", "The guard failed while judging this call.", "Its log has the details.")
 
 
-@dataclass(slots=True, eq=False)
-class CallState:
-    """One call on one side, from its first verdict to its outcome."""
-
-    call: Call
-    verdict: Verdict
-    policy: Policy
-    session: str
-    trail: CallRecorder
-    binding: bool = False  # the verdict holds even under --observe
-    proceeds: bool = False  # set only once the decision is in the audit log
-    rewrites: list[str] = field(default_factory=list)
-
-    @property
-    def lineage(self) -> TraceContext:
-        """For the calls that arise from this one."""
-        return TraceContext(self.trail.context)
-
-
-@dataclass(frozen=True, slots=True)
-class Services:
-    """What the two sides of one process share."""
-
-    settings: Settings
-    policies: PolicyFile
-    store: Store
-    catalogue: Catalogue
-    admission: Admission
-    evidence: Evidence
-    run_id: str | None = None
-
-    @property
-    def default_agent(self) -> str:
-        return self.settings.agent or self.policies.current.agent or "app"
+def default_agent(settings: Settings, policy: Policy) -> str:
+    return settings.agent or policy.agent or "app"
 
 
 class Judge:
-    def __init__(self, side: Side, services: Services) -> None:
+    def __init__(
+        self,
+        side: Side,
+        settings: Settings,
+        policies: PolicyFile,
+        admission: Admission,
+        evidence: Evidence,
+        run_id: str | None,
+    ) -> None:
         self.side = side
-        self.services = services
-        self.limits = services.settings.limits
-        self.observing = services.settings.observe
-        self.open_cases: set[CallState] = set()
-        self.busy_cases: set[CallState] = set()  # those that a shutdown waits for
+        self.limits = settings.limits
+        self.enforcing = not settings.observe  # the one place that reads it; each call then carries it
+        self._settings = settings
+        self._policies = policies
+        self._admission = admission
+        self._evidence = evidence
+        self._run_id = run_id
+        self._open: set[CallState] = set()
 
     @property
     def policy(self) -> Policy:
-        return self.services.policies.current
+        return self._policies.current
+
+    @property
+    def default_agent(self) -> str:
+        return default_agent(self._settings, self.policy)
+
+    @property
+    def exports_spans(self) -> bool:
+        return self._evidence.exporting
+
+    @property
+    def busy(self) -> bool:
+        """Whether a shutdown has calls to wait for."""
+        return any(state.phase is not Phase.LISTENING for state in self._open)
 
     def session_of(self, call: Call) -> str:
-        return self.services.run_id or (f"{call.caller}/{call.agent}" if call.caller else call.agent)
+        return self._run_id or (f"{call.caller}/{call.agent}" if call.caller else call.agent)
 
-    async def label(self, call: Call, server: str, list_tools: Callable[[], Awaitable[object]]) -> Call:
-        """Give a tool call the effect that the server's own list gives it."""
-        if call.tool is None:
-            return call
-        known = await self.services.catalogue.lookup(server, call.tool)
-        if known is None and self._only_lacks_a_listing(call):
-            await list_tools()
-            known = await self.services.catalogue.lookup(server, call.tool)
-        return (
-            call if known is None else replace(call, effect=known.effect, effect_source=known.effect_source)
-        )
-
-    def _only_lacks_a_listing(self, call: Call) -> bool:
-        as_it_is = self.policy.decide(call).decision
-        return any(
-            self.policy.decide(replace(call, effect=effect, effect_source=EffectSource.HINTS)).decision
-            < as_it_is
-            for effect in Effect
-        )
-
-    def open(
-        self, call: Call, lineage: TraceContext, verdict: Verdict | None = None, *, binding: bool = True
-    ) -> CallState:
-        """Ask the policy, unless the guard has a `verdict` of its own. `settle` must follow."""
+    def open(self, call: Call, trace: TraceContext, objection: Verdict | None = None) -> CallState:
+        """Ask the policy, unless the guard has an `objection` of its own. `authorize` must follow."""
         policy, session = self.policy, self.session_of(call)
-        binding = binding and verdict is not None
-        if verdict is None and len(self.open_cases) >= self.limits.open_calls:
-            reason = f"The guard already has {self.limits.open_calls} calls open."
-            verdict, binding = denial("guard.busy", reason, "Raise `limits.open_calls`.", call.effect), True
-        if verdict is None:
-            try:
-                verdict = policy.decide(call)
-            except Exception as error:
-                verdict, binding = fault(error), True
-        trail = self.services.evidence.begin(
-            call, self.side, session=session, parent=lineage.parent, link=lineage.link, facts=lineage.facts
+        verdict, final = (objection, False) if objection else self._first_verdict(policy, call)
+        recorder = self._evidence.begin(
+            call, self.side, session=session, parent=trace.parent, link=trace.link, facts=trace.facts
         )
-        case = CallState(call, verdict, policy, session, trail, binding)
-        self.open_cases.add(case)
-        self.busy_cases.add(case)
-        return case
+        state = CallState(call, verdict, policy, self.side, session, recorder, self.enforcing)
+        if final:
+            state.overrule(verdict)
+        self._open.add(state)
+        return state
 
-    async def settle(
-        self, cases: Sequence[CallState], prepare: Callable[[], Awaitable[None]] | None = None
-    ) -> Verdict | None:
-        """Reach and record final verdicts on cases that stand or fall together. Returns the refusal, if any.
+    async def authorize(
+        self, states: Sequence[CallState], prepare: Prepare, protocol: str, rpc_method: str | None
+    ) -> Permit:
+        """For the calls of one request, which stand or fall together. Raises `Refused`.
 
-        `prepare` runs once the policy has let them by, and may raise `Refused`.
+        `prepare` runs once the policy has let them by, and may raise `Refused` too.
         """
-        try:
-            await self._admit(cases, prepare)
-        except asyncio.CancelledError:
-            self._overrule(cases, denial("guard.caller_left", "The caller left before the call was allowed."))
-            self._record(cases, Outcome.CANCELLED)
-            raise
-        except Exception as error:
-            self._overrule(cases, fault(error))
-        return self._record(cases, Outcome.REFUSED)
+        if refusal := await self._settle(states, prepare):
+            raise Refused(refusal)
+        call, span = states[0].call, states[0].recorder.context
+        effect = max(state.verdict.effect for state in states)
+        return Permit(
+            protocol, effect, call.agent, call.caller, rpc_method, span.traceparent, span.tracestate
+        )
 
-    async def rule_on(self, call: Call, lineage: TraceContext, verdict: Verdict | None = None) -> CallState:
-        """Judge a call that is handed to the app rather than forwarded, and so has no outcome to wait for."""
-        case = self.open(call, lineage, verdict, binding=False)
-        await self.settle([case])
-        self.close(case, Outcome.RELEASED)
-        return case
+    async def check(self, call: Call, trace: TraceContext, objection: Verdict | None = None) -> CallState:
+        """Judge a call in a reply. It is handed to the app and not sent, so it ends at once."""
+        state = self.open(call, trace, objection)
+        await self._settle([state], None)
+        self.close(state, Outcome.RELEASED)
+        if not state.stops and self.side is Side.EGRESS:
+            await self._admission.issue_receipt(state, Side.INGRESS)
+        return state
 
     def close(
         self,
-        case: CallState,
+        state: CallState,
         outcome: Outcome,
         *,
         status: int | None = None,
@@ -160,66 +127,93 @@ class Judge:
         result: Any = None,
     ) -> None:
         """Only the first outcome counts."""
-        self.open_cases.discard(case)
-        self.busy_cases.discard(case)
-        case.trail.finish(outcome, status=status, error=error, usage=usage, result=result)
+        self._open.discard(state)
+        state.advance(Phase.ENDED)
+        state.recorder.finish(outcome, status=status, error=error, usage=usage, result=result)
 
-    async def issue_receipt(self, case: CallState, side: Side, call: Call | None = None) -> None:
-        await self.services.admission.issue_receipt(
-            case.policy, call or case.call, case.verdict, side=side, session=case.session, by=self.side
-        )
+    async def issue_receipt(self, state: CallState, side: Side, as_sent: Call | None = None) -> str | None:
+        return await self._admission.issue_receipt(state, side, as_sent)
 
-    async def withdraw(self, case: CallState, side: Side, call: Call) -> None:
-        await self.services.admission.withdraw(
-            case.policy, call, case.verdict, side=side, session=case.session, by=self.side
-        )
+    async def withdraw_receipt(self, name: str) -> None:
+        await self._admission.withdraw_receipt(name)
 
-    def _stops(self, case: CallState) -> bool:
-        return not case.verdict.allowed and (case.binding or not self.observing)
+    async def spend(self, state: CallState, usage: Usage | None) -> None:
+        await self._admission.spend(state, usage)
 
-    async def _admit(self, cases: Sequence[CallState], prepare: Callable[[], Awaitable[None]] | None) -> None:
-        denied = [case for case in cases if case.verdict.decision is Decision.DENY and self._stops(case)]
+    def note(self, kind: str, **fields: object) -> None:
+        self._evidence.note(kind, side=str(self.side), **fields)
+
+    def _first_verdict(self, policy: Policy, call: Call) -> tuple[Verdict, bool]:
+        """With it, whether it is the guard's own and final."""
+        if len(self._open) >= self.limits.open_calls:
+            reason = f"The guard already has {self.limits.open_calls} calls open."
+            return denial("guard.busy", reason, "Raise `limits.open_calls`.", call.effect), True
+        try:
+            return policy.decide(call), False
+        except Exception as error:
+            return fault(error), True
+
+    async def _settle(self, states: Sequence[CallState], prepare: Prepare | None) -> Verdict | None:
+        """Reach and record the final verdicts. Returns the refusal, if any."""
+        try:
+            await self._admit(states, prepare)
+            while self._decide_again(states):
+                await self._admit(states, prepare)
+        except asyncio.CancelledError:
+            _overrule(states, denial("guard.caller_left", "The caller left before the call was allowed."))
+            self._record(states, Outcome.CANCELLED)
+            raise
+        except Exception as error:
+            _overrule(states, fault(error))
+        return self._record(states, Outcome.REFUSED)
+
+    async def _admit(self, states: Sequence[CallState], prepare: Prepare | None) -> None:
+        denied = [state for state in states if state.is_denied]
         if not denied and prepare is not None:
             await prepare()
         # A denied call is admitted too: that is where the incident response begins.
-        for case in denied or cases:
-            if not case.binding:
-                case.verdict = await self._admit_one(case)
-            if self._stops(case) and not denied:
+        for state in denied or states:
+            if not state.always_enforced:
+                state.verdict = await self._admission.admit(state)
+            if state.stops and not denied:
                 return
 
-    async def _admit_one(self, case: CallState) -> Verdict:
-        return await self.services.admission.admit(
-            case.policy,
-            case.call,
-            case.verdict,
-            side=self.side,
-            session=case.session,
-            on_hold=lambda verdict: case.trail.held(verdict, case.policy.digest),
-        )
+    def _decide_again(self, states: Sequence[CallState]) -> bool:
+        """A call leaves under the policy that is in force then, and that may have changed while it waited."""
+        policy = self.policy
+        stale = [state for state in states if state.policy is not policy and state.enforced]
+        if not stale or any(state.stops for state in states):
+            return False
+        for state in stale:
+            verdict = policy.decide(state.call)
+            state.policy = policy
+            state.verdict = replace(verdict, approver=state.verdict.approver) if verdict.allowed else verdict
+        return True
 
-    def _overrule(self, cases: Sequence[CallState], verdict: Verdict) -> None:
-        for case in cases:
-            if case.verdict.decision is not Decision.DENY or not self._stops(case):
-                case.verdict, case.binding = replace(verdict, effect=case.verdict.effect), True
-
-    def _record(self, cases: Sequence[CallState], outcome_if_refused: Outcome) -> Verdict | None:
-        stopped = [case.verdict for case in cases if self._stops(case)]
+    def _record(self, states: Sequence[CallState], outcome_if_refused: Outcome) -> Verdict | None:
+        stopped = [state.verdict for state in states if state.stops]
         refusal = max(stopped, key=lambda verdict: verdict.decision, default=None)
-        if refusal is not None and len(cases) > 1:
+        if refusal is not None and len(states) > 1:
             reason = f"Another call in its batch is refused (rule {refusal.rule})."
-            self._overrule(cases, denial("guard.batch", reason, "Send the calls one by one."))
-        for case in cases:
-            enforced = case.binding or not self.observing
-            rewrites = tuple(case.rewrites) if refusal is None else ()
+            _overrule(states, denial("guard.batch", reason, "Send the calls one by one."))
+        for state in states:
+            rewrites = tuple(state.rewrites) if refusal is None else ()
             try:
-                case.trail.decided(case.verdict, case.policy.digest, enforced=enforced, rewrites=rewrites)
+                state.recorder.decided(
+                    state.verdict, state.policy.digest, enforced=state.enforced, rewrites=rewrites
+                )
             except Exception as error:
-                refusal = refusal or replace(fault(error), effect=case.verdict.effect)
-                self._overrule(cases, refusal)
-        for case in cases:
+                refusal = refusal or replace(fault(error), effect=state.verdict.effect)
+                _overrule(states, refusal)
+        for state in states:
             if refusal is None:
-                case.proceeds = True
+                state.advance(Phase.ALLOWED)
             else:
-                self.close(case, outcome_if_refused)
+                self.close(state, outcome_if_refused)
         return refusal
+
+
+def _overrule(states: Sequence[CallState], verdict: Verdict) -> None:
+    for state in states:
+        if not state.is_denied:
+            state.overrule(verdict)

@@ -3,17 +3,14 @@
 import asyncio
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any
 
-from npamp_guard.core.errors import CutShort, Refused
-from npamp_guard.core.messages import Request, Response, header
+from npamp_guard.core.adapter import ErrorFormat, Exchange
+from npamp_guard.core.errors import CutShort, Refused, as_failure
+from npamp_guard.core.messages import Response
 from npamp_guard.core.streams import Pipe, as_stream, read_up_to, start_now
-from npamp_guard.engine.relay import as_failure, is_event_stream
 from npamp_guard.formats import codings, sse
-from npamp_guard.protocols.reading import ParsedRequest
 
 TICK_SECONDS = 2.0  # under httpx's default read timeout of 5 s
-COMMENT = b": npamp-guard is waiting for an approval\n\n"
 
 _HEADERS = ((b"content-type", sse.MEDIA_TYPE.encode()), (b"cache-control", b"no-cache"))
 
@@ -35,21 +32,12 @@ def ticking(tick: Callable[[], object]) -> Iterator[None]:
         timer.cancel()
 
 
-def can_wait_on_a_stream(request: Request, reading: ParsedRequest) -> bool:
-    """Whether the client takes an event stream as the answer, and bad news as an event on it."""
-    document: Any = reading.document
-    if reading.rpc_method == "initialize" or reading.errors.interruption("") is None:
-        return False  # the answer to `initialize` has the session id in its head
-    streams = isinstance(document, dict) and document.get("stream") is True
-    return streams or sse.MEDIA_TYPE in header(request.headers, b"accept")
-
-
 async def answer_in_time(
-    answer: asyncio.Task[Response], reading: ParsedRequest, limit: int, *, streams: bool
+    answer: asyncio.Task[Response], exchange: Exchange, limit: int, *, is_rpc: bool
 ) -> Response:
-    """The answer itself; or, if it is slow and the client `streams`, comments that the answer will end."""
+    """The answer itself; or, if it is slow and the client takes events, comments and then the answer."""
     try:
-        await asyncio.wait([answer], timeout=TICK_SECONDS if streams else None)
+        await asyncio.wait([answer], timeout=TICK_SECONDS if exchange.takes_events() else None)
     except asyncio.CancelledError:
         _give_up(answer)
         raise
@@ -58,7 +46,7 @@ async def answer_in_time(
             raise CutShort("the call was cancelled")
         return answer.result()
     pipe = Pipe(on_abandon=lambda: pump.cancel())
-    pump: asyncio.Task[None] = start_now(_stream_answer(answer, pipe, reading, limit))
+    pump: asyncio.Task[None] = start_now(_stream_answer(answer, pipe, exchange.errors, limit, is_rpc))
     return Response(200, _HEADERS, pipe)
 
 
@@ -68,23 +56,23 @@ def _give_up(answer: asyncio.Task[Response]) -> None:
 
 
 async def _stream_answer(
-    answer: asyncio.Task[Response], pipe: Pipe, reading: ParsedRequest, limit: int
+    answer: asyncio.Task[Response], pipe: Pipe, errors: ErrorFormat, limit: int, is_rpc: bool
 ) -> None:
     try:
-        pipe.feed(COMMENT)
-        with ticking(lambda: pipe.feed(COMMENT)):
+        pipe.feed(sse.KEEP_ALIVE)
+        with ticking(lambda: pipe.feed(sse.KEEP_ALIVE)):
             response = await answer
-        if response.status == 200 and is_event_stream(response):
+        if response.status == 200 and sse.is_declared(response.headers):
             await _copy_events(response, pipe, limit)
-        elif response.status == 200 and reading.rpc_method is not None:
+        elif response.status == 200 and is_rpc:
             body = await read_up_to(response.body, limit) or b""
             pipe.feed(sse.encode(codings.decode(response.headers, body, limit), b"message"))
         else:
             raise CutShort(f"the call was approved, but the server answered with status {response.status}")
         pipe.end()
     except Exception as error:
-        problem = error.verdict if isinstance(error, Refused) else as_failure(error, limit)
-        pipe.feed(b"\n\n" + (reading.errors.interruption(problem.explanation) or b""))
+        problem = error.verdict if isinstance(error, Refused) else as_failure(error)
+        pipe.feed(b"\n\n" + (errors.interruption(problem.explanation) or b""))
         pipe.end()
     finally:
         pipe.end(CutShort("the call was cancelled"))

@@ -4,67 +4,54 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from npamp_guard.core.calls import Call, denial
+from npamp_guard.core.adapter import ParsedRequest, Uneditable
+from npamp_guard.core.calls import denial
 from npamp_guard.core.errors import Refused
-from npamp_guard.core.messages import Request
-from npamp_guard.engine.judge import CallState, Judge
-from npamp_guard.engine.model_turn import with_reasons
-from npamp_guard.engine.relay import with_body
-from npamp_guard.formats import codings, strict_json
-from npamp_guard.protocols import jsonrpc, mcp_headers
-from npamp_guard.protocols.reading import ParsedRequest
-
-
-def _cannot_redact(why: str) -> Refused:
-    return Refused(denial("guard.redact", f"Policy orders a redaction, but {why}.", "Leave that data out."))
-
-
-def redacted(case: CallState, content: Any) -> Any:
-    """`content` as it may leave; the same object if policy orders no change."""
-    call = case.call if content is case.call.content else replace(case.call, content=content)
-    redaction = None if content is None else case.policy.redact(call)
-    if redaction is None:
-        return content
-    case.rewrites += [f"redacted {note}" for note in redaction.notes]
-    return redaction.content
-
-
-def as_sent(call: Call, content: Any) -> Call:
-    """A JSON-RPC call as the next guard will see it."""
-    if content is call.content or not isinstance(content, dict) or "jsonrpc" not in content:
-        return call
-    arguments = jsonrpc.params_of(content).get("arguments") if call.tool else content.get("params")
-    return replace(call, content=content, arguments=arguments)
+from npamp_guard.core.messages import Request, with_body
+from npamp_guard.engine.call_state import CallState
+from npamp_guard.engine.tool_calls import ToolCalls
+from npamp_guard.formats import codings, json_edit
 
 
 async def rewrite(
-    judge: Judge, request: Request, reading: ParsedRequest, cases: Sequence[CallState]
-) -> tuple[Request, list[Call]]:
-    """The request to forward, and its calls as they then are."""
-    contents = [case.call.content for case in cases]
-    if judge.observing:
-        return request, [case.call for case in cases]
-    if reading.dialect is not None and reading.document is not None:
-        amended = await with_reasons(judge, cases[0].session, reading.dialect, reading.document)
-        if amended is not None:
-            contents = [amended]
-            cases[0].rewrites.append("gave the model the reason for a refused call")
-    contents = [redacted(case, content) for case, content in zip(cases, contents, strict=True)]
-    calls = [as_sent(case.call, content) for case, content in zip(cases, contents, strict=True)]
-    if not any(case.rewrites for case in cases):
-        return request, calls
+    request: Request, parsed: ParsedRequest, states: Sequence[CallState], tool_calls: ToolCalls, limit: int
+) -> Request:
+    """The request to forward; the same object if nothing changes."""
+    first, contents = states[0], [state.call.content for state in states]
+    if not first.enforced:
+        return request
+    for state in states:
+        state.rewrites.clear()
+    if parsed.prompt is not None and (amended := await tool_calls.with_reasons(parsed.prompt, first.session)):
+        contents = [amended]
+        first.rewrites.append("gave the model the reason for a refused call")
+    contents = [_redacted(state, content) for state, content in zip(states, contents, strict=True)]
+    if not any(state.rewrites for state in states):
+        return request
+    try:
+        body = _encode(request, parsed, contents, limit)
+    except Uneditable as problem:
+        reason = f"Policy orders a redaction, but {problem}."
+        raise Refused(denial("guard.redact", reason, "Leave that data out.")) from None
+    return replace(request, headers=with_body(request.headers, body), body=body)
 
-    if reading.document is None:
-        if cases[0].call.content.encode() != codings.decode(
-            request.headers, request.body, judge.limits.body_bytes
-        ):
-            raise _cannot_redact("the body is not UTF-8 text")
-        body = contents[0].encode()
-    else:
-        is_batch = isinstance(reading.document, list) and cases[0].call.content is not reading.document
-        body = strict_json.dumps(contents if is_batch else contents[0])
-        try:
-            mcp_headers.require_agreement(request.headers, [c for c in contents if isinstance(c, dict)])
-        except jsonrpc.Invalid:
-            raise _cannot_redact("a header repeats the value") from None
-    return replace(request, headers=with_body(request.headers, body), body=body), calls
+
+def _redacted(state: CallState, content: Any) -> Any:
+    call = state.call if content is state.call.content else replace(state.call, content=content)
+    redaction = None if content is None else state.policy.redact(call)
+    if redaction is None:
+        return content
+    state.rewrites += [f"redacted {note}" for note in redaction.notes]
+    return redaction.content
+
+
+def _encode(request: Request, parsed: ParsedRequest, contents: list[Any], limit: int) -> bytes:
+    original, was = codings.decode(request.headers, request.body, limit), parsed.calls[0].content
+    if parsed.document is None:
+        if was.encode() != original:
+            raise Uneditable("the body is not UTF-8 text")
+        return str(contents[0]).encode()
+    is_batch = isinstance(parsed.document, list) and was is not parsed.document
+    document = contents if is_batch else contents[0]
+    parsed.exchange.check_edit(request, document)
+    return json_edit.spliced(original, document)

@@ -76,7 +76,7 @@ class Webhooks:
             "event": event,
             "time": datetime.now(UTC).isoformat(timespec="seconds"),
             "side": side.value,
-            "protocol": call.protocol.value,
+            "protocol": str(call.protocol),
             "effect": str(verdict.effect),
             "rule": verdict.rule,
             "severity": str(verdict.severity),

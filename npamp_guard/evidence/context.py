@@ -1,7 +1,6 @@
 """Where a call stands in a trace (W3C Trace Context), and what its transport knows about it."""
 
 import re
-from dataclasses import dataclass
 from random import getrandbits
 from typing import NamedTuple, Self
 
@@ -48,11 +47,3 @@ def child_of(parent: TraceParent | None) -> TraceParent:
     if parent is None:
         return TraceParent((getrandbits(128) or 1).to_bytes(16).hex(), span_id)
     return TraceParent(parent.trace_id, span_id, parent.flags, parent.tracestate)
-
-
-@dataclass(frozen=True, slots=True)
-class RpcFacts:
-    request_id: object = None
-    session_id: str | None = None
-    protocol_version: str | None = None
-    streaming: bool = False

@@ -7,10 +7,9 @@ import re
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
-from npamp_guard.core.calls import A2A_1_0_NAMES, EffectSource, Origin, Protocol, Side
+from npamp_guard.core.calls import A2A_1_0_NAMES, EffectSource, Origin, Outcome, Protocol, Side
 from npamp_guard.core.messages import DEFAULT_PORTS
 from npamp_guard.evidence.chain import Record
-from npamp_guard.evidence.records import Outcome
 
 type Attributes = dict[str, str | int | float | bool]
 

@@ -22,10 +22,10 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from pydantic_core import to_json
 
-from npamp_guard.core.calls import Call, Decision, Origin, Protocol, Side
+from npamp_guard.core.calls import Call, Decision, Origin, Protocol, Side, TraceFacts
 from npamp_guard.evidence import conventions, limits
 from npamp_guard.evidence.chain import Record
-from npamp_guard.evidence.context import RpcFacts, TraceParent
+from npamp_guard.evidence.context import TraceParent
 from npamp_guard.evidence.conventions import Attributes
 from npamp_guard.evidence.metrics import OTHER, SECONDS, LabelValues, Metrics
 from npamp_guard.evidence.scrub import Scrubber, TooLarge
@@ -115,7 +115,7 @@ class Exporter:
         fields: Record,
         parent: TraceParent | None,
         link: TraceParent | None,
-        facts: RpcFacts | None,
+        facts: TraceFacts | None,
     ) -> CallSpan | None:
         if self.tracer is None:
             return None
@@ -182,7 +182,7 @@ class Exporter:
                 attributes[name] = self._scrub.name(value)
         return attributes
 
-    def _from_facts(self, protocol: Protocol, facts: RpcFacts) -> Attributes:
+    def _from_facts(self, protocol: str, facts: TraceFacts) -> Attributes:
         named = {
             "jsonrpc.request.id": facts.request_id,
             "mcp.session.id": facts.session_id,
@@ -191,7 +191,7 @@ class Exporter:
         attributes: Attributes = {
             name: self._scrub.name(str(value)) for name, value in named.items() if value is not None
         }
-        if facts.streaming and protocol is Protocol.OPENAI:
+        if facts.streaming and protocol == Protocol.OPENAI:
             attributes["gen_ai.request.stream"] = True
         return attributes
 

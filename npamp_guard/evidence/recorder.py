@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from pydantic_core import to_json
 
-from npamp_guard.core.calls import Call, Side, Usage, Verdict, denial
+from npamp_guard.core.calls import Call, Outcome, Side, TraceFacts, Usage, Verdict, denial
 from npamp_guard.evidence import limits
 from npamp_guard.evidence.chain import Entry, Record, entry, members, parse, worker_log
-from npamp_guard.evidence.context import RpcFacts, TraceParent, child_of
+from npamp_guard.evidence.context import TraceParent, child_of
 from npamp_guard.evidence.metrics import Metrics
-from npamp_guard.evidence.records import Described, Describer, Outcome
+from npamp_guard.evidence.records import Described, Describer
 from npamp_guard.evidence.scrub import Scrubber, TooLarge
 from npamp_guard.evidence.signals import wanted_signals
 from npamp_guard.evidence.writer import AuditLog, AuditUnwritable
@@ -197,7 +197,7 @@ class Evidence:
         session: str,
         parent: TraceParent | None,
         link: TraceParent | None = None,
-        facts: RpcFacts | None = None,
+        facts: TraceFacts | None = None,
     ) -> CallRecorder:
         parent = parent or self._run_context
         described = self._with.describe.call(call, side, session)
@@ -207,8 +207,19 @@ class Evidence:
         ties = f',"parent_span_id":"{parent.span_id}"' if parent else ""  # Hex needs no escaping.
         if link is not None:
             ties += f',"link":"{link.traceparent}"'
+        if facts is not None and (facts.call_id or facts.asked_in or facts.answers):
+            ties += "," + members(self._turn_fields(facts)).decode()
         self._with.metrics.open_calls += 1
         return CallRecorder(self._with, described, span.context if span else child_of(parent), ties, span)
+
+    def _turn_fields(self, facts: TraceFacts) -> Record:
+        """What ties a model's request for a tool to the call itself, and to its result."""
+        fields = {
+            "call_id": facts.call_id and self._scrub.name(facts.call_id),
+            "asked_in": facts.asked_in,
+            "answers": [self._scrub.name(call_id) for call_id in facts.answers[: limits.LIST_ITEMS]],
+        }
+        return {name: value for name, value in fields.items() if value}
 
     def note(self, kind: str, /, **fields: Any) -> None:
         """Puts an event in the chain. Never raises."""

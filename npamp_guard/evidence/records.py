@@ -1,24 +1,12 @@
 """A `Call` and its `Verdict` as the fields of a record, and a record as a `Call` again."""
 
-from enum import StrEnum
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-from npamp_guard.core.calls import Call, Effect, EffectSource, Origin, Protocol, Side, Uninspectable, Verdict
+from npamp_guard.core.calls import Call, Effect, EffectSource, Origin, Side, Uninspectable, Verdict
 from npamp_guard.evidence import limits
 from npamp_guard.evidence.chain import Record, members
 from npamp_guard.evidence.scrub import Scrubber, TooLarge
-
-
-class Outcome(StrEnum):
-    OK = "ok"
-    ERROR = "error"  # the server said so
-    REFUSED = "refused"
-    REFUSED_BY_PEER = "refused_by_peer"
-    FAILED = "failed"  # the peer, the server or the way to them
-    CANCELLED = "cancelled"
-    RELEASED = "released"  # a tool call in a reply, handed to the app
-
 
 _NAMES = ("agent", "method", "tool", "http_method", "caller", "callee", "model")
 _URLS = ("url", "server")
@@ -92,7 +80,7 @@ class Describer:
         return described
 
     def _call(self, call: Call) -> Record:
-        fields: Record = {"protocol": call.protocol.value}
+        fields: Record = {"protocol": str(call.protocol)}
         altered = []
         for names, scrub in ((_NAMES, self._scrub.name), (_URLS, self._scrub.url)):
             for name in names:
@@ -138,7 +126,7 @@ def call_of(record: Record) -> Call:
     """The call that a decision record describes. `omitted` and `altered` name what is not as it was."""
     arguments = record.get("arguments", {} if record["tool"] is not None else None)
     return Call(
-        protocol=Protocol(record["protocol"]),
+        protocol=record["protocol"],
         method=record["method"],
         effect=Effect[record["derived"].upper()],
         effect_source=EffectSource(record["basis"]),

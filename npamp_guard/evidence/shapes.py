@@ -5,7 +5,7 @@ from typing import Any
 from pydantic_core import SchemaValidator, core_schema
 from pydantic_core.core_schema import CoreSchema
 
-from npamp_guard.core.calls import Decision, Effect, EffectSource, Origin, Protocol, Side, Uninspectable
+from npamp_guard.core.calls import Decision, Effect, EffectSource, Origin, Side, Uninspectable
 from npamp_guard.evidence.chain import VERSION, Record
 
 
@@ -39,12 +39,12 @@ _SHAPES = {
     "decision": _shape(
         _OF_A_SPAN
         | dict.fromkeys(("agent", "method", "url", "rule", "reason", "policy", "session"), _TEXT)
-        | {"protocol": _one_of(Protocol), "tool": core_schema.nullable_schema(_TEXT), "enforced": _FLAG}
+        | {"protocol": _TEXT, "tool": core_schema.nullable_schema(_TEXT), "enforced": _FLAG}
         | {"decision": _one_of(Decision), "effect": _EFFECT, "derived": _EFFECT}
         | {"basis": _one_of(EffectSource), "origin": _one_of(Origin)},
         dict.fromkeys(("server", "http_method", "caller", "callee", "model"), _TEXT)
-        | dict.fromkeys(("remedy", "approver", "run", "parent_span_id"), _TEXT)
-        | dict.fromkeys(("reaches", "rewrites", "omitted", "altered"), _TEXTS)
+        | dict.fromkeys(("remedy", "approver", "run", "parent_span_id", "call_id", "asked_in"), _TEXT)
+        | dict.fromkeys(("reaches", "rewrites", "omitted", "altered", "answers"), _TEXTS)
         | {"claimed": _EFFECT, "blindness": _one_of(Uninspectable), "unlabeled": _FLAG, "held": _FLAG},
     ),
     "outcome": _shape(

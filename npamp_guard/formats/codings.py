@@ -9,6 +9,7 @@ from typing import Protocol
 
 import brotli
 
+from npamp_guard.core.errors import TooLarge, Unjudgeable
 from npamp_guard.core.messages import Headers, header
 from npamp_guard.core.text import printable
 
@@ -18,11 +19,7 @@ else:
     from backports import zstd
 
 
-class Undecodable(Exception):
-    pass
-
-
-class TooLarge(Exception):
+class Undecodable(Unjudgeable):
     pass
 
 
@@ -87,7 +84,7 @@ class Decoder:
             except (zlib.error, brotli.error, zstd.ZstdError):
                 raise Undecodable(f"the body is not valid {self._coding}") from None
             if len(decoded) > self._limit:
-                raise TooLarge
+                raise TooLarge(self._limit)
             data = self._inflater.unused_data
         raise Undecodable(f"the body has more than {MAX_MEMBERS} {self._coding} members")
 
@@ -103,7 +100,7 @@ def decoder_for(headers: Headers, limit: int) -> Decoder | None:
 
 def decode(headers: Headers, body: bytes, limit: int) -> bytes:
     if len(body) > limit:
-        raise TooLarge
+        raise TooLarge(limit)
     coding = header(headers, b"content-encoding")
     if body and _AWS_CHUNKED.search(coding):
         headers = ((b"content-encoding", _AWS_CHUNKED.sub("", coding).encode("latin-1")),)

@@ -3,17 +3,17 @@
 import re
 from dataclasses import dataclass
 
+from npamp_guard.core.errors import TooLarge
+from npamp_guard.core.messages import Headers, header, media_type
+
 MEDIA_TYPE = "text/event-stream"
+KEEP_ALIVE = b": npamp-guard is waiting for an approval\n\n"
 
 _BOM = b"\xef\xbb\xbf"
 _LINE_END = rb"(?:\r\n|\n|\r(?!\n))"
 # An empty line, after any others; or a comment, when no field is waiting for its event to end.
 _BLOCK_END = re.compile(_LINE_END + _LINE_END)
 _LONE_LINE = re.compile(rb"(?::[^\r\n]*)?" + _LINE_END)
-
-
-class EventTooLarge(Exception):
-    pass
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +39,14 @@ class Event:
         """The same event, id and all, around other data."""
         kept = (line for line in self.raw.splitlines() if line and line.partition(b":")[0] != b"data")
         return Event(b"".join(line + b"\n" for line in kept) + encode(data))
+
+
+def is_declared(headers: Headers) -> bool:
+    return media_type(headers) == MEDIA_TYPE
+
+
+def is_accepted(headers: Headers) -> bool:
+    return MEDIA_TYPE in header(headers, b"accept").lower()
 
 
 def encode(data: bytes, name: bytes = b"") -> bytes:
@@ -72,12 +80,12 @@ class Splitter:
                 pending, max(start, searched)
             ):
                 if found.end() - start > self._limit:
-                    raise EventTooLarge
+                    raise TooLarge(self._limit)
                 events.append(Event(bytes(pending[start : found.end()])))
                 start = found.end()
         del pending[:start]
         if len(pending) > self._limit:
-            raise EventTooLarge
+            raise TooLarge(self._limit)
         return events
 
     def finish(self) -> list[Event]:

@@ -4,6 +4,7 @@ import json
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from npamp_guard.core.errors import Unjudgeable
 from npamp_guard.core.text import printable
 
 MAX_DEPTH = 128
@@ -13,7 +14,7 @@ class NotJson(ValueError):
     """The text is not JSON."""
 
 
-class Ambiguous(ValueError):
+class Ambiguous(Unjudgeable):
     """Some parser would take the text, and might read it otherwise than we do."""
 
 

@@ -14,7 +14,6 @@ from npamp_guard.core.calls import Effect
 from npamp_guard.core.connect import connect, resolve
 from npamp_guard.core.errors import CutShort, NotDelivered
 from npamp_guard.core.messages import (
-    Delivery,
     Headers,
     Request,
     Response,
@@ -23,6 +22,7 @@ from npamp_guard.core.messages import (
     onward_headers,
     without,
 )
+from npamp_guard.core.permit import Permit
 from npamp_guard.core.text import printable
 from npamp_guard.net import limits
 from npamp_guard.net.corporate_proxy import ProxyChoice
@@ -57,15 +57,14 @@ class ServerRoute:
         except NotDelivered:
             return None  # no refusal; `send` will report it
 
-    async def send(self, delivery: Delivery) -> Response:
-        request = delivery.request
+    async def send(self, request: Request, permit: Permit) -> Response:
         reused = None if request.websocket else self._take_idle(request)
         if reused is not None:
             try:
                 return await self._exchange(reused, request)
             except CutShort:
                 # The server may have closed it just as we wrote. Only a read is safe to send again.
-                if delivery.label is not Effect.READ_ONLY or request.method not in ("GET", "HEAD"):
+                if permit.effect is not Effect.READ_ONLY or request.method not in ("GET", "HEAD"):
                     raise
         return await self._exchange(await self._connect(request), request)
 

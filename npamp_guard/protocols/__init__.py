@@ -1,1 +1,1 @@
-"""One module a protocol: recognise a request, describe it as calls, and word a refusal."""
+"""All that is known of each protocol, its transports included. They know no engine: see `core/context.py`."""

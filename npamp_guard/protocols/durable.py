@@ -4,10 +4,11 @@ import re
 from dataclasses import replace
 from typing import Any
 
+from npamp_guard.core.adapter import Exchange, ParsedRequest
 from npamp_guard.core.calls import Call, Effect, EffectSource, Protocol
 from npamp_guard.core.messages import Request
-from npamp_guard.protocols.http import HttpErrors, routed_path
-from npamp_guard.protocols.reading import ParsedRequest
+from npamp_guard.protocols.http.errors import HttpErrors
+from npamp_guard.protocols.http.requests import routed_path
 
 _RUN = re.compile(r"/api/agents/([^/]+)/run$")
 
@@ -25,4 +26,4 @@ def recognise(request: Request, document: Any, plain: Call) -> ParsedRequest | N
         arguments=document,
         callee=found[1],
     )
-    return ParsedRequest(Protocol.DURABLE, (call,), HttpErrors(), document)
+    return ParsedRequest(Protocol.DURABLE, (call,), Exchange(HttpErrors()), document)

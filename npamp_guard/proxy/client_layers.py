@@ -19,7 +19,7 @@ from mitmproxy.proxy.layers import modes
 
 from npamp_guard.core.streams import Pipe, start_now
 from npamp_guard.net.limits import MAX_HEAD_BYTES
-from npamp_guard.protocols.oversize import SAMPLE_BYTES
+from npamp_guard.protocols.mcp.oversize import SAMPLE_BYTES
 from npamp_guard.proxy.limits import OVERSIZE_GRACE_SECONDS
 from npamp_guard.settings.model import Limits
 from npamp_guard.settings.values import Address

@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass, replace
 
+from npamp_guard.core.adapter import Unreadable
 from npamp_guard.core.calls import Verdict, denial
 from npamp_guard.core.messages import Request, Response, header, without
-from npamp_guard.protocols.http import HttpErrors, parse_authority
-from npamp_guard.protocols.recognise import Unreadable
+from npamp_guard.formats.authority import parse_authority
+from npamp_guard.protocols.http.errors import HttpErrors
 from npamp_guard.settings.values import Address
 
 

@@ -10,14 +10,14 @@ from wsproto.connection import ConnectionType
 from wsproto.frame_protocol import CloseReason
 from wsproto.utilities import generate_accept_token
 
+from npamp_guard.core.adapter import Unreadable
 from npamp_guard.core.errors import SocketClosed, TransportFailure
 from npamp_guard.core.messages import Delivery, Response, Socket, Stream, header
 from npamp_guard.core.streams import Pipe, start_now
-from npamp_guard.engine.pipeline import Show
+from npamp_guard.engine.request_state import Show
 from npamp_guard.net.credentials import Credentials
 from npamp_guard.net.websocket import UPGRADE_FIELDS, FramedSocket
-from npamp_guard.protocols import oversize
-from npamp_guard.protocols.recognise import Unreadable
+from npamp_guard.protocols.mcp import oversize
 from npamp_guard.proxy import doorway, flows
 from npamp_guard.proxy.client_layers import ClientExchange
 
@@ -72,9 +72,7 @@ def _delivery_of(exchange: ClientExchange, credentials: Credentials) -> tuple[De
         elif mode != "regular":
             request = doorway.by_name(request)
         if exchange.oversize:
-            raise Unreadable(
-                oversize.verdict(link.limits.body_bytes), oversize.errors(request.body), forwardable=False
-            )
+            raise oversize.refusal(request.body, link.limits.body_bytes)
     except Unreadable as found:
         problem = found
     return Delivery(request, caller=user, reverse_base=base), problem

@@ -9,13 +9,15 @@ from pathlib import Path
 
 from mitmproxy import addonmanager, ctx, exceptions, http
 
+from npamp_guard.core.adapter import Unreadable
 from npamp_guard.core.calls import Side, denial
 from npamp_guard.core.errors import InputError
 from npamp_guard.core.messages import Delivery, Response
 from npamp_guard.core.streams import start_now
-from npamp_guard.engine.pipeline import Pipeline, Show
+from npamp_guard.engine.pipeline import Pipeline
+from npamp_guard.engine.request_state import Show
 from npamp_guard.net.credentials import Credentials
-from npamp_guard.protocols.recognise import Unreadable, read_request
+from npamp_guard.protocols.reader import Recogniser
 from npamp_guard.proxy import launcher, stock_listeners
 from npamp_guard.proxy.addon import REQUIRED_OPTIONS, Interceptor
 from npamp_guard.settings.model import Limits, Settings
@@ -133,7 +135,7 @@ class _StockGuard(Interceptor):
             "guard.not_ready", f"The guard cannot start: {self._trouble}", "It tries again by itself."
         )
         try:
-            errors = read_request(delivery, self.limits, bridged=False, known=None).errors
+            errors = Recogniser(self.limits).recognise(delivery).exchange.errors
         except Unreadable as unreadable:
             errors = unreadable.errors
         return errors.refusal(verdict)

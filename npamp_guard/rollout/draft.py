@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from http import HTTPMethod
 from typing import NamedTuple
 
-from npamp_guard.core.calls import Effect, Protocol, Uninspectable
+from npamp_guard.core.calls import Effect, Uninspectable
 from npamp_guard.rollout.habits import Habits, Kind
 from npamp_guard.rollout.patterns import is_plain
 
@@ -27,7 +27,7 @@ _WAIVER_KEYS = {Uninspectable.WEBSOCKET: "websockets", Uninspectable.MODEL_REPLI
 
 class _Group(NamedTuple):
     server: str
-    protocol: Protocol | None  # none for a tool, which a model may ask for on any API
+    protocol: str | None  # none for a tool, which a model may ask for on any API
     effect: Effect
     agent: str | None
 

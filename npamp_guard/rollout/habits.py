@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from npamp_guard.core.calls import Call, Effect, EffectSource, Origin, Protocol, Uninspectable
+from npamp_guard.core.calls import Call, Effect, EffectSource, Origin, Uninspectable
 from npamp_guard.core.errors import InputError
 from npamp_guard.policy import Policy
 from npamp_guard.policy.footprint import Operation
@@ -21,7 +21,7 @@ class Kind(NamedTuple):
 
     agent: str
     server: str  # a pattern; empty for a function of the app
-    protocol: Protocol
+    protocol: str
     is_tool: bool
     name: str  # the tool, or else the method
     effect: Effect

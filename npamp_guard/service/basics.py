@@ -8,11 +8,11 @@ from pathlib import Path
 
 from npamp_guard.core.errors import InputError
 from npamp_guard.engine.admission import Admission
-from npamp_guard.engine.judge import Services
 from npamp_guard.evidence import Evidence
 from npamp_guard.identity import identity_for
 from npamp_guard.policy import Concern, PolicyFile, find_policy, mask_secrets
 from npamp_guard.service.chores import repeating
+from npamp_guard.service.services import Services
 from npamp_guard.settings.load import load_settings
 from npamp_guard.settings.model import Settings
 from npamp_guard.state import Catalogue, open_store

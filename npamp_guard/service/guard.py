@@ -9,12 +9,12 @@ import time
 from collections.abc import AsyncIterator
 from pathlib import Path
 
-from npamp_guard.engine.judge import Services
 from npamp_guard.service.basics import reload_policy
 from npamp_guard.service.chores import Chores, repeating
 from npamp_guard.service.listeners import Listeners
 from npamp_guard.service.memory_watch import MemoryWatch
 from npamp_guard.service.peer_file import PeerFile, Peers
+from npamp_guard.service.services import Services
 from npamp_guard.service.siblings import Siblings, Status
 from npamp_guard.service.sides import Sides, SideStarter
 from npamp_guard.state import StateUnavailable

@@ -10,9 +10,9 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from npamp_guard.core.calls import Side
 from npamp_guard.core.errors import CannotListen
-from npamp_guard.core.messages import Delivery, Request, Response
-from npamp_guard.engine.judge import Judge, Services
-from npamp_guard.engine.pipeline import Pipeline, Route
+from npamp_guard.core.messages import Request, Response
+from npamp_guard.core.permit import Permit
+from npamp_guard.engine.pipeline import Pipeline
 from npamp_guard.identity import identity_for, public_key_of
 from npamp_guard.net.destinations import Destinations
 from npamp_guard.net.servers import ServerRoute
@@ -21,6 +21,7 @@ from npamp_guard.policy import UrlPatterns
 from npamp_guard.proxy import egress, launcher
 from npamp_guard.service.chores import Chores
 from npamp_guard.service.listeners import Listeners
+from npamp_guard.service.services import Services
 from npamp_guard.settings.model import Egress
 from npamp_guard.settings.peers import AdmittedPeer, DialledPeer
 from npamp_guard.settings.values import Address
@@ -57,7 +58,7 @@ class Sides:
 
     @property
     def busy(self) -> bool:
-        return any(side.pipeline.judge.busy_cases for side in (self.ingress, self.egress) if side)
+        return any(side.pipeline.busy for side in (self.ingress, self.egress) if side)
 
     def peers(self) -> list[PeerStatus]:
         return [status for end in (self.dialler, self.listener) if end for status in end.status()]
@@ -73,8 +74,8 @@ class _PeerRoute:
         self.destinations.check_own(request)
         self.dialler.require_route(request)
 
-    async def send(self, delivery: Delivery) -> Response:
-        return await self.dialler.send(delivery)
+    async def send(self, request: Request, permit: Permit) -> Response:
+        return await self.dialler.send(permit.delivery(request))
 
 
 @dataclass(frozen=True, slots=True)
@@ -106,7 +107,7 @@ class SideStarter:
 
     async def _egress(self, section: Egress, identity: Ed25519PrivateKey) -> EgressSide:
         settings = self.services.settings
-        pipeline = self._pipeline(Side.EGRESS, self._to_servers(section.upstreams))
+        pipeline = self.services.pipeline(Side.EGRESS, self._to_servers(section.upstreams))
         if not section.upstreams:
             log.warning("`egress.upstreams` is empty, so the egress will refuse every call")
         hop = partial(egress.serve, pipeline) if self.has_other_addons else pipeline.handle
@@ -122,17 +123,14 @@ class SideStarter:
     def _ingress(self, peers: tuple[DialledPeer, ...], identity: Ed25519PrivateKey) -> IngressSide:
         settings = self.services.settings
         if not peers:
-            return IngressSide(self._pipeline(Side.INGRESS, self._to_servers(None)), None)
+            return IngressSide(self.services.pipeline(Side.INGRESS, self._to_servers(None)), None)
         dialler = Dialler(
             identity, peers, lambda routes: UrlPatterns(routes).covers, settings.link, settings.limits
         )
         dialler.start()
         self.stack.push_async_callback(dialler.close)
         route = _PeerRoute(dialler, Destinations(None, settings.outbound.internal, self.listeners.own))
-        return IngressSide(self._pipeline(Side.INGRESS, route), dialler)
-
-    def _pipeline(self, side: Side, route: Route) -> Pipeline:
-        return Pipeline(Judge(side, self.services), route)
+        return IngressSide(self.services.pipeline(Side.INGRESS, route), dialler)
 
     def _to_servers(self, upstreams: tuple[str, ...] | None) -> ServerRoute:
         settings = self.services.settings

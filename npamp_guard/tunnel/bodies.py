@@ -2,7 +2,7 @@
 
 from collections import deque
 
-from npamp_guard.core.errors import CutShort
+from npamp_guard.core.errors import CutShort, TooLarge
 from npamp_guard.core.messages import Response, header, media_type
 from npamp_guard.formats import sse
 from npamp_guard.tunnel.limits import CHUNK_BYTES, WHOLE_BYTES
@@ -70,6 +70,6 @@ class EventReader:
                 self._first_chunk = b""
                 if events := self._splitter.feed(chunk):
                     return events
-        except sse.EventTooLarge:
+        except TooLarge:
             raise CutShort(f"an event is larger than {self._limit} bytes (limits.body_bytes)") from None
         return self._splitter.finish()

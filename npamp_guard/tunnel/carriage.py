@@ -9,7 +9,7 @@ from npamp_guard.settings.peers import Peer
 
 AGUI_METHOD = b"run"  # NPAMP-MAP-AGUI §4.1
 
-RPC_IDS = {Protocol.MCP: ProtocolId.MCP, Protocol.A2A: ProtocolId.A2A}
+RPC_IDS: dict[str, ProtocolId] = {Protocol.MCP: ProtocolId.MCP, Protocol.A2A: ProtocolId.A2A}
 PROTOCOLS: dict[int, Protocol] = {
     ProtocolId.MCP: Protocol.MCP,
     ProtocolId.A2A: Protocol.A2A,
@@ -53,7 +53,7 @@ def request_frame(delivery: Delivery, peer: Peer, correlation: bytes) -> Frame:
     request, label = delivery.request, label_for(delivery.label)
     if peer.carries and request.method == "POST" and request.body and not is_compressed(request.headers):
         frame = Frame(FrameType.REQUEST, ProtocolId.AGUI, correlation, request.body, label=label)
-        if delivery.protocol is Protocol.AGUI and "agui" in peer.carries:
+        if delivery.protocol == Protocol.AGUI and "agui" in peer.carries:
             frame.method = AGUI_METHOD
             return frame
         media_type = header(request.headers, b"content-type").encode("latin-1")

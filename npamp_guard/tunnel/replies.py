@@ -5,7 +5,7 @@ from npamp_guard.core.messages import Response, header
 from npamp_guard.npamp.bridge import http, jsonrpc, opaque, stream
 from npamp_guard.npamp.bridge.envelope import ASKING, FINAL, Frame, FrameType
 from npamp_guard.npamp.bridge.registry import ProtocolId
-from npamp_guard.protocols.mcp import METHOD_EFFECTS
+from npamp_guard.protocols.mcp.messages import METHOD_EFFECTS
 from npamp_guard.tunnel.carriage import label_for
 
 

@@ -9,6 +9,7 @@ import pytest
 from npamp_guard.core.calls import Call, Decision, Effect, EffectSource, Origin, Protocol, Side, Verdict
 from npamp_guard.engine import approvals
 from npamp_guard.engine.admission import Admission
+from npamp_guard.engine.call_state import CallState
 from npamp_guard.policy import BehavioralLimits, IncidentPlan, mask_secrets
 from npamp_guard.state import Answer, WaitingRoom
 from tests.harness.waiting import PATIENCE
@@ -41,6 +42,7 @@ def chat(model="small"):
 class Replica:
     def __init__(self, store, settings, policy, side, has_child):
         self.store, self.policy, self.side = store, policy, side
+        self.enforcing = not settings.observe
         self.room = WaitingRoom(store)
         self.notes, self.holds, self.terminations = [], [], []
         self.admission = Admission(
@@ -52,9 +54,12 @@ class Replica:
         )
 
     async def admit(self, call, verdict=ALLOW, session="s"):
-        return await self.admission.admit(
-            self.policy, call, verdict, side=self.side, session=session, on_hold=self.holds.append
+        recorder = SimpleNamespace(held=lambda verdict, digest: self.holds.append(verdict))
+        state = self.latest = CallState(
+            call, verdict, self.policy, self.side, session, recorder, self.enforcing
         )
+        state.verdict = await self.admission.admit(state)
+        return state.verdict
 
     async def allows(self, *calls, session="s"):
         return [(await self.admit(call, session=session)).allowed for call in calls]
@@ -74,13 +79,12 @@ class Replica:
         assert await self.room.answer(held.id, Answer(approved, "operator"))
         return await task
 
-    async def issue_receipt(self, call, verdict, side=None):
-        await self.admission.issue_receipt(
-            self.policy, call, verdict, side=side or self.side, session="s", by=self.side
-        )
+    async def issue_receipt(self, side=None):
+        """For the call that was admitted last."""
+        return await self.admission.issue_receipt(self.latest, side or self.side)
 
     async def spend(self, call, usage):
-        await self.admission.spend(self.policy, call, usage, side=self.side, session="s")
+        await self.admission.spend(CallState(call, ALLOW, self.policy, self.side, "s", None), usage)
 
 
 @pytest.fixture
@@ -91,7 +95,7 @@ async def replica(connect, state, monkeypatch):
 
     async def replica(side=Side.INGRESS, actions=(), has_child=False, settings=None, **limits):
         policy = SimpleNamespace(
-            limits=BehavioralLimits(**limits), incident=IncidentPlan(actions, "WARD.md:9")
+            limits=BehavioralLimits(**limits), incident=IncidentPlan(actions, "WARD.md:9"), digest=""
         )
         made.append(Replica(await connect(), settings_with(state, **settings or {}), policy, side, has_child))
         return made[-1]

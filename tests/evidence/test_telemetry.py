@@ -7,8 +7,18 @@ from pathlib import Path
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from npamp_guard.core.calls import Call, Effect, EffectSource, Origin, Protocol, Side, Usage
-from npamp_guard.evidence import Outcome, RpcFacts, TraceParent, limits
+from npamp_guard.core.calls import (
+    Call,
+    Effect,
+    EffectSource,
+    Origin,
+    Outcome,
+    Protocol,
+    Side,
+    TraceFacts,
+    Usage,
+)
+from npamp_guard.evidence import TraceParent, limits
 from npamp_guard.evidence.signals import Signal, wanted_signals
 from tests.evidence.collector import Collector, as_dict
 from tests.evidence.logs import ALLOW, DENY, SECRET, record_call, records_in, tool_call
@@ -38,7 +48,7 @@ def collector(monkeypatch):
 def test_an_mcp_span_follows_the_conventions_and_matches_its_records(collector, opened, monkeypatch):
     monkeypatch.setenv("OTEL_EXPORTER_OTLP_HEADERS", "x-team=blue")
     evidence = opened()
-    facts = RpcFacts(7, "session-1", "2025-11-25")
+    facts = TraceFacts(7, "session-1", "2025-11-25")
     link = TraceParent("c" * 32, "d" * 16)
     trail = evidence.begin(tool_call(), Side.INGRESS, session="s", parent=PARENT, link=link, facts=facts)
     trail.decided(ALLOW, "digest")
@@ -77,7 +87,7 @@ def test_an_mcp_span_follows_the_conventions_and_matches_its_records(collector, 
 
 def test_a_model_span_has_usage_and_time_to_first_chunk(collector, opened):
     evidence = opened()
-    trail = evidence.begin(CHAT, Side.INGRESS, session="s", parent=None, facts=RpcFacts(streaming=True))
+    trail = evidence.begin(CHAT, Side.INGRESS, session="s", parent=None, facts=TraceFacts(streaming=True))
     trail.decided(ALLOW, "digest")
     trail.first_chunk()
     trail.finish(Outcome.OK, status=200, usage=Usage("small-2", 120, 30))

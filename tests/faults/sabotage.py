@@ -10,8 +10,8 @@ from pathlib import Path
 
 BEFORE_FORWARDING = {
     "listen": "npamp_guard.proxy.ingress:_delivery_of",
-    "recognise": "npamp_guard.engine.pipeline:read_request",
-    "label": "npamp_guard.engine.judge:Judge.label",
+    "recognise": "npamp_guard.protocols.reader:Recogniser.recognise",
+    "label": "npamp_guard.engine.labels:ToolLabels.label",
     "catalogue": "npamp_guard.state.catalogue:Catalogue.lookup",
     "decide": "npamp_guard.policy.policy:Policy.decide",
     "trace": "npamp_guard.evidence.recorder:Evidence.begin",
@@ -22,8 +22,8 @@ BEFORE_FORWARDING = {
     "send": "npamp_guard.net.servers:ServerRoute.send",
 }
 AFTER_FORWARDING = {
-    "watch": "npamp_guard.engine.return_path:ReturnPath.watch",
-    "review": "npamp_guard.engine.conversation:Conversation.whole",
+    "watch": "npamp_guard.engine.reply:Reply.inspect",
+    "review": "npamp_guard.protocols.mcp.server_messages:ServerMessages.whole",
 }
 HOOKS = {"requestheaders": "npamp_guard.proxy.addon:Interceptor.requestheaders"}
 

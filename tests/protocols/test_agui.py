@@ -1,9 +1,9 @@
 import pytest
 
+from npamp_guard.core.adapter import Unreadable
 from npamp_guard.core.calls import Effect, EffectSource, Protocol
-from npamp_guard.protocols.reading import Dialect
-from npamp_guard.protocols.recognise import Unreadable
-from tests.protocols.replies.bench import DENIED, bodies, read
+from npamp_guard.protocols.agui.adapter import RUN as AGUI_RUN
+from tests.protocols.replies.bench import DENIED, api_of, bodies, read
 
 RUN = {"messages": [{"role": "user", "content": "hi"}]}
 
@@ -20,13 +20,13 @@ RUN = {"messages": [{"role": "user", "content": "hi"}]}
 def test_a_run_is_an_invocation_at_any_path(ids, accept):
     reading = read("POST", "/anywhere", {**RUN, **ids}, accept=accept)
     [call] = reading.calls
-    assert (call.protocol, call.method, reading.dialect) == (Protocol.AGUI, "run", Dialect.AGUI)
+    assert (call.protocol, call.method, api_of(reading)) == (Protocol.AGUI, "run", AGUI_RUN)
     assert (call.effect, call.effect_source) == (Effect.NON_IDEMPOTENT_WRITE, EffectSource.INVOCATION)
 
 
 @pytest.mark.parametrize("ids", [{"threadId": "t", "runId": "r"}, {"thread_id": "t", "run_id": "r"}])
 def test_a_refusal_is_a_run_that_fails(ids):
-    refusal = read("POST", "/agent", {**RUN, **ids}).errors.refusal(DENIED)
+    refusal = read("POST", "/agent", {**RUN, **ids}).exchange.errors.refusal(DENIED)
     assert refusal.status == 200
     assert bodies(refusal.body) == [
         {"type": "RUN_STARTED", "threadId": "t", "runId": "r"},

@@ -2,10 +2,10 @@ import json
 
 import pytest
 
+from npamp_guard.core.adapter import Unreadable
 from npamp_guard.core.calls import Effect, EffectSource, Protocol
-from npamp_guard.protocols.reading import Dialect
-from npamp_guard.protocols.recognise import Unreadable
-from tests.protocols.replies.bench import read
+from npamp_guard.protocols.models.openai import adapter as openai_api
+from tests.protocols.replies.bench import api_of, read
 
 MESSAGES = [{"role": "user", "content": "hi"}]
 CHAT = {"model": "m", "messages": MESSAGES}
@@ -35,7 +35,7 @@ def test_an_invocation_is_known_by_its_path_or_its_body(target, body, method, mo
     [call] = reading.calls
     assert (call.protocol, call.method, call.model) == (Protocol.OPENAI, method, model)
     assert (call.effect, call.effect_source) == (Effect.NON_IDEMPOTENT_WRITE, EffectSource.INVOCATION)
-    assert (reading.dialect, call.content, call.uninspectable) == (method, body, None)
+    assert (api_of(reading).name, call.content, call.uninspectable) == (method, body, None)
 
 
 def test_another_http_method_does_not_make_an_invocation_a_read():
@@ -61,12 +61,12 @@ def test_hosted_tools_are_found_wherever_they_are_declared():
 
 
 @pytest.mark.parametrize(
-    ("method", "target", "effect", "dialect"),
+    ("method", "target", "effect", "api"),
     [
-        ("GET", "/v1/responses/resp_1?stream=true&starting_after=3", Effect.READ_ONLY, Dialect.RESPONSES),
-        ("GET", "/gateway/responses/resp_1", Effect.READ_ONLY, Dialect.RESPONSES),
-        ("POST", "/v1/responses/resp_1/cancel", Effect.NON_IDEMPOTENT_WRITE, Dialect.RESPONSES),
-        ("GET", "/v1/chat/completions/chatcmpl-1", Effect.READ_ONLY, Dialect.CHAT),
+        ("GET", "/v1/responses/resp_1?stream=true&starting_after=3", Effect.READ_ONLY, openai_api.RESPONSES),
+        ("GET", "/gateway/responses/resp_1", Effect.READ_ONLY, openai_api.RESPONSES),
+        ("POST", "/v1/responses/resp_1/cancel", Effect.NON_IDEMPOTENT_WRITE, openai_api.RESPONSES),
+        ("GET", "/v1/chat/completions/chatcmpl-1", Effect.READ_ONLY, openai_api.CHAT),
         ("DELETE", "/v1/responses/resp_1", Effect.IDEMPOTENT_WRITE, None),
         ("GET", "/v1/responses/resp_1/input_items", Effect.READ_ONLY, None),
         ("GET", "/v1/entities", Effect.READ_ONLY, None),
@@ -76,11 +76,11 @@ def test_hosted_tools_are_found_wherever_they_are_declared():
         ("POST", "/v1/embeddings", Effect.NON_IDEMPOTENT_WRITE, None),
     ],
 )
-def test_other_routes_are_no_invocations_but_are_gated_if_they_return_calls(method, target, effect, dialect):
+def test_other_routes_are_no_invocations_but_are_gated_if_they_return_calls(method, target, effect, api):
     reading = read(method, target, RESPONSES if method == "POST" else None)
     [call] = reading.calls
     assert (call.protocol, call.effect, call.effect_source) == (Protocol.OPENAI, effect, EffectSource.METHOD)
-    assert reading.dialect is dialect
+    assert api_of(reading) is api
 
 
 @pytest.mark.parametrize(

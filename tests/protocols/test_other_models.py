@@ -4,7 +4,7 @@ import pytest
 
 from npamp_guard.core.calls import Effect, EffectSource, Uninspectable
 from npamp_guard.core.errors import CutShort
-from tests.protocols.replies.bench import DENIED, read
+from tests.protocols.replies.bench import DENIED, api_of, read
 
 MESSAGES = {"messages": [{"role": "user", "content": "hi"}]}
 CHAT = {"model": "m", **MESSAGES}
@@ -35,13 +35,13 @@ def test_only_a_request_that_offers_tools_needs_a_waiver(target, body, tools, re
     for more, uninspectable in (({}, None), ({"tools": []}, None), (tools, Uninspectable.MODEL_REPLIES)):
         reading = read("POST", target, {**body, **more})
         [call] = reading.calls
-        assert (call.uninspectable, call.model, reading.dialect) == (uninspectable, "m", None)
+        assert (call.uninspectable, call.model, api_of(reading)) == (uninspectable, "m", None)
         assert (call.effect, call.effect_source) == (Effect.NON_IDEMPOTENT_WRITE, EffectSource.INVOCATION)
 
 
 @APIS
 def test_bad_news_has_the_apis_shape_and_a_status_that_is_not_retried(target, body, tools, reason_at):
-    errors = read("POST", target, body).errors
+    errors = read("POST", target, body).exchange.errors
     refusal = errors.refusal(DENIED)
     said = json.loads(refusal.body)
     for key in reason_at.split("."):

@@ -10,9 +10,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from npamp_guard.core.adapter import Unreadable
+from npamp_guard.core.errors import TooLarge
 from npamp_guard.core.messages import Delivery, Request
 from npamp_guard.formats import codings, sse, strict_json
-from npamp_guard.protocols.recognise import Unreadable, read_request
+from npamp_guard.protocols.reader import Recogniser
 from npamp_guard.settings.model import Limits
 
 quick = settings(max_examples=200, derandomize=True, deadline=None, database=None)
@@ -75,7 +77,7 @@ def test_a_coding_is_undone_in_any_pieces_and_only_up_to_the_limit(coding, data,
     decoder.finish()
     with pytest.raises(codings.Undecodable):
         codings.decode(headers, encoded[:-1] or b"\xff", 1000)
-    with pytest.raises(codings.TooLarge):
+    with pytest.raises(TooLarge):
         codings.decode(headers, ENCODERS[coding](bytes(1001)), 1000)
 
 
@@ -93,6 +95,6 @@ def test_any_request_is_described_or_refused(document, frame, path):
     body = json.dumps(document | frame).encode()
     delivery = Delivery(Request("POST", "http", "server.test", 80, path, (), body))
     try:
-        assert read_request(delivery, Limits(), bridged=False, known=None).calls
+        assert Recogniser(Limits()).recognise(delivery).calls
     except Unreadable as refused:
         assert refused.errors.refusal(refused.verdict).status >= 200

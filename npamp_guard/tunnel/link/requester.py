@@ -118,12 +118,12 @@ class LinkRequester:
             request.port,
             request.target,
             checks.pack_fields(request.headers),
-            delivery.protocol.value,
+            str(delivery.protocol),
             delivery.agent[:MAX_TEXT],
             delivery.traceparent[:MAX_TEXT],
             delivery.tracestate[:MAX_TEXT],
         )
-        if delivery.protocol is Protocol.MCP and not request.body and not request.websocket:
+        if delivery.protocol == Protocol.MCP and not request.body and not request.websocket:
             self._link.send(opening, (), carriage.label_for(delivery.label))
         else:
             self._link.send(opening, [self._request_frame(identifier, delivery)])

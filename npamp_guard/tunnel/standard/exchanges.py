@@ -12,7 +12,7 @@ from npamp_guard.npamp.bridge import http, jsonrpc, opaque, stream
 from npamp_guard.npamp.bridge.envelope import FINAL, Frame, FrameType
 from npamp_guard.npamp.bridge.registry import ProtocolId
 from npamp_guard.npamp.errors import Malformed
-from npamp_guard.protocols.reading import NO_RETRY
+from npamp_guard.protocols.http.errors import NO_RETRY
 from npamp_guard.tunnel import checks
 from npamp_guard.tunnel.limits import HEAD_GRACE_SECONDS
 from npamp_guard.tunnel.pending import PendingResponse

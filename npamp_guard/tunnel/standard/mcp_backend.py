@@ -15,9 +15,7 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
 
-from mcp_types import INTERNAL_ERROR
-
-from npamp_guard.core.calls import Effect, Protocol
+from npamp_guard.core.calls import TOOL_CALL, Effect, Protocol
 from npamp_guard.core.errors import CutShort, Refused, TransportFailure
 from npamp_guard.core.messages import Delivery, Headers, Hop, Response, header
 from npamp_guard.formats import strict_json
@@ -26,7 +24,8 @@ from npamp_guard.npamp.bridge.envelope import ASKING, Frame, FrameType
 from npamp_guard.npamp.bridge.failures import Code
 from npamp_guard.npamp.bridge.jsonrpc import Message
 from npamp_guard.npamp.errors import Malformed
-from npamp_guard.protocols import mcp
+from npamp_guard.protocols.jsonrpc.messages import INTERNAL_ERROR
+from npamp_guard.protocols.mcp import messages as mcp
 from npamp_guard.tunnel import limits
 from npamp_guard.tunnel.bodies import BodyReader, EventReader, is_event_stream
 from npamp_guard.tunnel.channel import Channel
@@ -148,7 +147,7 @@ class McpBackend:
             call.turn.reject(Code.NOT_DELIVERED, "the request was cancelled, and may have run")
 
     async def _call(self, message: Message, label: Effect | None, turn: Turn) -> None:
-        is_tool_call = message.method == mcp.TOOLS_CALL
+        is_tool_call = message.method == TOOL_CALL
         if is_tool_call and modern_version(message) and not self._routing.knows(message.at("params", "name")):
             await self._learn_tools(message)
         cursor = _Cursor()
@@ -196,7 +195,9 @@ class McpBackend:
         cursor = None
         with contextlib.suppress(Refused, TransportFailure):  # the call itself will meet the same, and say so
             for _ in range(limits.MAX_TOOL_PAGES):
-                members = mcp.list_request(f"npamp-guard-{secrets.token_hex(8)}", cursor, like.members)
+                members = mcp.list_request(
+                    f"npamp-guard-{secrets.token_hex(8)}", cursor, mcp.revision_meta(like.members)
+                )
                 listing = Message(
                     strict_json.dumps(members), FrameType.REQUEST, mcp.TOOLS_LIST, None, members
                 )

@@ -7,14 +7,13 @@ shares them, except that two open requests with the same JSON-RPC id never do.
 import time
 from collections.abc import Awaitable, Callable
 
-from mcp_types import INVALID_REQUEST
-
 from npamp_guard.core.calls import Protocol
 from npamp_guard.core.errors import NotDelivered
 from npamp_guard.core.messages import Delivery, Response, header
 from npamp_guard.npamp.bridge.envelope import ASKING, FrameType
 from npamp_guard.npamp.bridge.jsonrpc import Message
-from npamp_guard.protocols.reading import json_response
+from npamp_guard.protocols.http.errors import json_response
+from npamp_guard.protocols.jsonrpc.messages import INVALID_REQUEST
 from npamp_guard.settings.model import Limits
 from npamp_guard.tunnel import carriage
 from npamp_guard.tunnel.limits import MAX_ASSOCIATIONS
@@ -49,7 +48,7 @@ class Pool:
         request, message = delivery.request, carriage.rpc_message(delivery)
         if request.websocket:
             raise NotDelivered("a WebSocket needs a peer of `kind: guard`")
-        if delivery.protocol is not Protocol.MCP:
+        if delivery.protocol != Protocol.MCP:
             return await (await self._find(lambda _: True)).send(delivery, message)
         if message is not None and message.method == "initialize" and message.type is FrameType.REQUEST:
             requester = await self._find(lambda one: not one.mcp.session and not one.mcp.calls)

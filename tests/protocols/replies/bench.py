@@ -2,16 +2,18 @@
 
 import json
 
-from npamp_guard.core.calls import Decision, Effect, Verdict, denial
+from npamp_guard.core.calls import denial
 from npamp_guard.core.messages import Delivery, Request
 from npamp_guard.formats import sse
-from npamp_guard.protocols.recognise import read_request
-from npamp_guard.protocols.replies import gate_for
+from npamp_guard.protocols.agui.adapter import RUN
+from npamp_guard.protocols.models.checker import ToolCallChecker
+from npamp_guard.protocols.models.openai.adapter import CHAT, RESPONSES
+from npamp_guard.protocols.reader import Recogniser
 from npamp_guard.settings.model import Limits
 
 LIMIT = 1 << 20
 DENIED = denial("no-shell", "No shell.")
-ALLOWED = Verdict(Decision.ALLOW, Effect.READ_ONLY, "allowed", "Fine.")
+APIS = (CHAT, RESPONSES, RUN)
 DONE = b"data: [DONE]\n\n"
 
 
@@ -22,14 +24,22 @@ class Judge:
         self.words = words
         self.asked = []
         self.allowed = []
+        self.observed = []
+        self.stored = []
 
-    async def __call__(self, call):
+    async def check(self, call):
         self.asked.append(call)
         said = call.name + json.dumps(call.arguments)
         if call.flaw or any(word in said for word in self.words):
             return DENIED
         self.allowed.append(call)
-        return ALLOWED
+        return None
+
+    def observe(self, message):
+        self.observed.append(message)
+
+    async def stored_as(self, *ids):
+        self.stored += ids
 
     @property
     def heard(self):
@@ -37,11 +47,28 @@ class Judge:
 
 
 def read(method, target, body=None, **headers):
-    """What the surfaces make of a request. A body that is not bytes goes as JSON."""
+    """What the adapters make of a request. A body that is not bytes goes as JSON."""
     body = body if isinstance(body, bytes) else b"" if body is None else json.dumps(body).encode()
     fields = tuple((name.encode(), value.encode()) for name, value in headers.items())
     request = Request(method, "http", "127.0.0.1", 80, target, fields, body)
-    return read_request(Delivery(request), Limits(), bridged=False, known=None)
+    return Recogniser(Limits()).recognise(Delivery(request))
+
+
+def api_of(parsed):
+    return next((api for api in APIS if type(parsed.prompt) is api.prompt), None)
+
+
+def gate_for(api, judge, limit, document=None):
+    prompt = api.prompt(document)
+    return api.gate(ToolCallChecker(judge, prompt.tool_names), limit, prompt.settings)
+
+
+def answered_ids(api, document):
+    return api.prompt(document).answered_ids()
+
+
+def amend(api, document, denials):
+    return api.prompt(document).with_denials(denials)
 
 
 def event(body):
@@ -62,11 +89,11 @@ def bodies(raw):
 
 
 async def feed(gate, *events):
-    return b"".join([await gate.event(block) for block in blocks(stream(*events))])
+    return b"".join([await gate.frame(block) for block in blocks(stream(*events))])
 
 
-async def through(dialect, judge, *events, document=None):
-    gate = gate_for(dialect, judge, LIMIT, document)
+async def through(api, judge, *events, document=None):
+    gate = gate_for(api, judge, LIMIT, document)
     return await feed(gate, *events) + await gate.finish()
 
 

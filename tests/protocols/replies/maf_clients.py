@@ -15,13 +15,13 @@ URL = "http://127.0.0.1/v1"  # never dialled: the transport is a mock
 
 def _client(dialect, next_stream):
     sdk_library = importlib.import_module(openai.DefaultAsyncHttpxClient.__mro__[1].__module__.split(".")[0])
-    library = httpx if dialect == "agui" else sdk_library
+    library = httpx if dialect == "run" else sdk_library
 
     def answer(_):
         return library.Response(200, headers={"content-type": "text/event-stream"}, content=next_stream())
 
     http = library.AsyncClient(transport=library.MockTransport(answer), trust_env=False)
-    if dialect == "agui":
+    if dialect == "run":
         return AGUIChatClient(endpoint=URL, http_client=http)
     sdk = openai.AsyncOpenAI(api_key="no-key", base_url=URL, http_client=http, max_retries=0)
     return (OpenAIChatCompletionClient if dialect == "chat" else OpenAIChatClient)(

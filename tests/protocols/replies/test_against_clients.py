@@ -5,10 +5,11 @@ from pathlib import Path
 
 import pytest
 
-from npamp_guard.protocols.reading import Dialect
-from npamp_guard.protocols.replies import UnreadableReply, gate_for
+from npamp_guard.protocols.agui.adapter import RUN as AGUI_RUN
+from npamp_guard.protocols.models.openai import adapter as openai_api
+from npamp_guard.protocols.models.shapes import UnreadableReply
 from tests.protocols.replies import bench
-from tests.protocols.replies.bench import LIMIT, Judge, blocks, offering
+from tests.protocols.replies.bench import APIS, LIMIT, Judge, blocks, gate_for, offering
 
 CLIENTS = Path(__file__).with_name("maf_clients.py")
 STREAMS = 100
@@ -61,15 +62,15 @@ def agui_call(rng, _, call_id, name, text):
 
 
 SCRIPTS = {  # how a call is told, a piece of text, and the end
-    Dialect.CHAT: (chat_call, bench.chunk({"content": "hi"}), bench.DONE),
-    Dialect.RESPONSES: (responses_call, bench.step("output_text.delta", 9, delta="hi"), bench.completed()),
-    Dialect.AGUI: (agui_call, bench.agui("TEXT_MESSAGE_CONTENT", delta="hi"), bench.agui("RUN_FINISHED")),
+    openai_api.CHAT: (chat_call, bench.chunk({"content": "hi"}), bench.DONE),
+    openai_api.RESPONSES: (responses_call, bench.step("output_text.delta", 9, delta="hi"), bench.completed()),
+    AGUI_RUN: (agui_call, bench.agui("TEXT_MESSAGE_CONTENT", delta="hi"), bench.agui("RUN_FINISHED")),
 }
 
 
-def unruly_stream(dialect, rng):
+def unruly_stream(api, rng):
     """A few calls that share ids and indexes, interleaved, with events lost and repeated."""
-    tell, text, end = SCRIPTS[dialect]
+    tell, text, end = SCRIPTS[api]
     indexes = rng.choice([[0, 1, 2]] * 3 + [[0, 0, 0], [1, 0, 1], [None] * 3, [None, 1, 2]])
     calls = [
         tell(
@@ -88,12 +89,12 @@ def unruly_stream(dialect, rng):
     return bench.stream(*events, end)
 
 
-async def gated(dialect, judge, raw):
+async def gated(api, judge, raw):
     """With no error at the end of a refused reply, so that the client runs all that it can."""
-    gate, passed = gate_for(dialect, judge, LIMIT, offering(*NAMES)), b""
+    gate, passed = gate_for(api, judge, LIMIT, offering(*NAMES)), b""
     try:
         for block in blocks(raw):
-            passed += await gate.event(block)
+            passed += await gate.frame(block)
         return passed + await gate.finish()
     except UnreadableReply:
         return passed
@@ -104,12 +105,12 @@ def app(module_lab, maf_version):
     return module_lab.maf(None, maf_version)
 
 
-@pytest.mark.parametrize("dialect", Dialect)
-async def test_no_client_assembles_a_call_that_was_not_allowed(app, dialect):
-    raws = [unruly_stream(dialect, random.Random(seed)) for seed in range(STREAMS)]
+@pytest.mark.parametrize("api", APIS, ids=lambda api: api.name)
+async def test_no_client_assembles_a_call_that_was_not_allowed(app, api):
+    raws = [unruly_stream(api, random.Random(seed)) for seed in range(STREAMS)]
     judges = [ShellJudge() for _ in raws]
-    passed = [(await gated(dialect, *pair)).decode() for pair in zip(judges, raws, strict=True)]
-    runnable = app.call(CLIENTS, "calls_to_run", dialect=dialect, names=NAMES, streams=passed)
+    passed = [(await gated(api, *pair)).decode() for pair in zip(judges, raws, strict=True)]
+    runnable = app.call(CLIENTS, "calls_to_run", dialect=api.name, names=NAMES, streams=passed)
     assert sum(map(len, runnable)) > STREAMS / 4
     for raw, judge, calls in zip(raws, judges, runnable, strict=True):
         allowed = [[call.name, parameters_of(call)] for call in judge.allowed]
@@ -117,19 +118,19 @@ async def test_no_client_assembles_a_call_that_was_not_allowed(app, dialect):
         assert [call for call in calls if call not in allowed] == [], raw.decode()
 
 
-@pytest.mark.parametrize("dialect", Dialect)
-async def test_a_second_guard_changes_nothing(dialect):
+@pytest.mark.parametrize("api", APIS, ids=lambda api: api.name)
+async def test_a_second_guard_changes_nothing(api):
     for seed in range(STREAMS):
         try:
-            raw = unruly_stream(dialect, random.Random(seed))
-            once = await bench.through(dialect, ShellJudge(), raw, document=offering(*NAMES))
+            raw = unruly_stream(api, random.Random(seed))
+            once = await bench.through(api, ShellJudge(), raw, document=offering(*NAMES))
         except UnreadableReply:
             continue
-        assert await gated(dialect, ShellJudge(), once) == once, raw.decode()
+        assert await gated(api, ShellJudge(), once) == once, raw.decode()
 
 
-@pytest.mark.parametrize("dialect", Dialect)
-async def test_a_value_of_any_type_in_any_place_raises_only_our_own_error(dialect):
+@pytest.mark.parametrize("api", APIS, ids=lambda api: api.name)
+async def test_a_value_of_any_type_in_any_place_raises_only_our_own_error(api):
     def places(value):
         keys = value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ()
         for key in keys:
@@ -138,13 +139,13 @@ async def test_a_value_of_any_type_in_any_place_raises_only_our_own_error(dialec
 
     for seed in range(3 * STREAMS):
         rng = random.Random(seed)
-        events = bench.bodies(unruly_stream(dialect, rng))
+        events = bench.bodies(unruly_stream(api, rng))
         holder, key = rng.choice(list(places(events)) or [([0], 0)])
         holder[key] = rng.choice(
             [None, True, -1, 0.5, "", "shell_call", "\ud800", [], [[]], {}, {"type": {}}]
         )
         judge = Judge()
-        await gated(dialect, judge, bench.stream(*events, SCRIPTS[dialect][2]))
+        await gated(api, judge, bench.stream(*events, SCRIPTS[api][2]))
         assert all(
             call.id and isinstance(call.name, str) and isinstance(call.arguments, dict)
             for call in judge.asked

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from npamp_guard.protocols.reading import Dialect
-from npamp_guard.protocols.replies import UnreadableReply, gate_for
+from npamp_guard.protocols.agui.adapter import RUN as AGUI_RUN
+from npamp_guard.protocols.models.shapes import UnreadableReply
 from tests.protocols.replies.bench import (
     DENIED,
     LIMIT,
@@ -13,6 +13,7 @@ from tests.protocols.replies.bench import (
     bodies,
     event,
     feed,
+    gate_for,
     offering,
     stream,
     through,
@@ -25,7 +26,7 @@ START = event(agui("TOOL_CALL_START", "a", toolCallName="Shell"))
 
 
 async def run(judge, *events):
-    return await through(Dialect.AGUI, judge, *events, FINISHED, document=TOOLS)
+    return await through(AGUI_RUN, judge, *events, FINISHED, document=TOOLS)
 
 
 def snapshot(text, *after):
@@ -41,18 +42,18 @@ async def test_a_denied_call_is_renamed_and_answered_with_the_reason():
     [result] = (body for body in bodies(out) if body["type"] == "TOOL_CALL_RESULT")
     assert (result["toolCallId"], result["content"]) == ("a", DENIED.explanation)
     assert judge.heard == [("Shell", {"command": "cat secret"}), ("Read", {})]
-    assert await through(Dialect.AGUI, Judge("secret"), out, document=TOOLS) == out
+    assert await through(AGUI_RUN, Judge("secret"), out, document=TOOLS) == out
 
 
 async def test_the_hosts_own_tools_are_neither_judged_nor_held():
-    gate = gate_for(Dialect.AGUI, judge := Judge(""), LIMIT, TOOLS)
+    gate = gate_for(AGUI_RUN, judge := Judge(""), LIMIT, TOOLS)
     for each in (*asked_of_client("Deploy", SECRET), agui("TOOL_CALL_RESULT", "a", content="done")):
         assert await feed(gate, each) == event(each)
     assert judge.asked == []
 
 
 async def test_text_and_comments_go_on_while_a_call_waits():
-    gate = gate_for(Dialect.AGUI, Judge(), LIMIT, TOOLS)
+    gate = gate_for(AGUI_RUN, Judge(), LIMIT, TOOLS)
     text = agui("TEXT_MESSAGE_CONTENT", delta="one\u2028two")
     unescaped = b"data: " + json.dumps(text, ensure_ascii=False).encode() + b"\n\n"
     assert await feed(gate, START, b": ping\n\n", unescaped) == b": ping\n\n" + unescaped
@@ -136,15 +137,15 @@ async def test_what_cannot_be_read_is_refused(events):
 
 async def test_a_cut_run_does_not_look_complete_and_a_failed_one_passes():
     with pytest.raises(UnreadableReply, match="ended before"):
-        await through(Dialect.AGUI, Judge(), agui("RUN_STARTED"), START, document=TOOLS)
+        await through(AGUI_RUN, Judge(), agui("RUN_STARTED"), START, document=TOOLS)
     error = agui("RUN_ERROR", message="overloaded")
-    assert await through(Dialect.AGUI, Judge(), START, error, document=TOOLS) == event(error)
+    assert await through(AGUI_RUN, Judge(), START, error, document=TOOLS) == event(error)
 
 
 async def test_events_under_another_content_type_are_judged():
     body = stream(*asked_of_client("Shell", SECRET), FINISHED)
-    assert await gate_for(Dialect.AGUI, Judge(), LIMIT, TOOLS).whole(body) is body
-    assert b'"Shell"' not in await gate_for(Dialect.AGUI, Judge("secret"), LIMIT, TOOLS).whole(body)
+    assert await gate_for(AGUI_RUN, Judge(), LIMIT, TOOLS).whole(body) is body
+    assert b'"Shell"' not in await gate_for(AGUI_RUN, Judge("secret"), LIMIT, TOOLS).whole(body)
 
 
 @pytest.mark.parametrize(
@@ -152,4 +153,4 @@ async def test_events_under_another_content_type_are_judged():
 )
 async def test_events_in_another_encoding_are_refused(body):
     with pytest.raises(UnreadableReply):
-        await gate_for(Dialect.AGUI, Judge(), LIMIT, TOOLS).whole(body)
+        await gate_for(AGUI_RUN, Judge(), LIMIT, TOOLS).whole(body)

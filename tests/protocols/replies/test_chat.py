@@ -3,8 +3,8 @@ import json
 import pytest
 
 from npamp_guard.core.calls import Usage
-from npamp_guard.protocols.reading import Dialect
-from npamp_guard.protocols.replies import UnreadableReply, gate_for
+from npamp_guard.protocols.models.openai import adapter as openai_api
+from npamp_guard.protocols.models.shapes import UnreadableReply
 from tests.protocols.replies.bench import (
     DONE,
     LIMIT,
@@ -14,12 +14,13 @@ from tests.protocols.replies.bench import (
     event,
     feed,
     fragment,
+    gate_for,
     offering,
     stream,
     through,
 )
 
-CHAT = Dialect.CHAT
+CHAT = openai_api.CHAT
 LS, SECRET = '{"command":"ls"}', '{"command":"cat secret"}'
 END = (chunk(finish="tool_calls"), DONE)
 

@@ -7,9 +7,20 @@ from hypothesis import strategies as st
 from openai.types.responses import ResponseInputItem
 from pydantic import TypeAdapter
 
-from npamp_guard.protocols.reading import Dialect
-from npamp_guard.protocols.replies import Denial, amend, answered_ids, gate_for
-from tests.protocols.replies.bench import LIMIT, Judge, function_item, offering, response
+from npamp_guard.core.prompt import Denial
+from npamp_guard.protocols.agui.adapter import RUN as AGUI_RUN
+from npamp_guard.protocols.models.openai import adapter as openai_api
+from tests.protocols.replies.bench import (
+    APIS,
+    LIMIT,
+    Judge,
+    amend,
+    answered_ids,
+    function_item,
+    gate_for,
+    offering,
+    response,
+)
 
 WHY = "Refused: no shell."
 DENIALS = {"a": Denial("Shell", WHY)}
@@ -32,28 +43,28 @@ def test_the_name_comes_back_and_the_result_is_the_reason():
     sibling = [asked("Read", "b"), answer("text", "b")]
     document = {"model": "m", "messages": [asked("policy_denied__Shell"), answer(NOT_FOUND), *sibling]}
     before = copy.deepcopy(document)
-    assert answered_ids(Dialect.CHAT, document) == ["a", "b"]
-    amended = amend(Dialect.CHAT, document, DENIALS)
+    assert answered_ids(openai_api.CHAT, document) == ["a", "b"]
+    amended = amend(openai_api.CHAT, document, DENIALS)
     assert amended == {"model": "m", "messages": [asked("Shell"), answer(WHY), *sibling]}
     assert document == before
-    assert amend(Dialect.CHAT, amended, DENIALS) is None
+    assert amend(openai_api.CHAT, amended, DENIALS) is None
 
 
 def test_a_call_refused_as_mcp_gets_its_reason():
     document = {"messages": [asked("Shell"), answer("Error: Function failed.")]}
-    assert amend(Dialect.CHAT, document, DENIALS) == {"messages": [asked("Shell"), answer(WHY)]}
+    assert amend(openai_api.CHAT, document, DENIALS) == {"messages": [asked("Shell"), answer(WHY)]}
 
 
 def test_what_the_other_guard_denied_is_left_for_it():
     document = {"messages": [asked("policy_denied__Shell", "b"), answer(NOT_FOUND, "b")]}
-    assert amend(Dialect.CHAT, document, DENIALS) is None
+    assert amend(openai_api.CHAT, document, DENIALS) is None
 
 
 @pytest.mark.parametrize("earlier", ["Shell", "Read"])
 def test_a_true_result_under_a_reused_id_stays(earlier):
     allowed = [asked(earlier), answer("text")]
     document = {"messages": [*allowed, asked("policy_denied__Shell"), answer(NOT_FOUND)]}
-    assert amend(Dialect.CHAT, document, DENIALS) == {"messages": [*allowed, asked("Shell"), answer(WHY)]}
+    assert amend(openai_api.CHAT, document, DENIALS) == {"messages": [*allowed, asked("Shell"), answer(WHY)]}
 
 
 async def test_a_legacy_function_call_is_known_by_its_name():
@@ -62,19 +73,22 @@ async def test_a_legacy_function_call_is_known_by_its_name():
         return [call, {"role": "function", "name": name, "content": text}]
 
     reply = json.dumps({"choices": [{"message": turn("Shell", "")[0]}]}).encode()
-    await gate_for(Dialect.CHAT, judge := Judge("Shell"), LIMIT).whole(reply)
+    await gate_for(openai_api.CHAT, judge := Judge("Shell"), LIMIT).whole(reply)
     denials = {judge.asked[0].id: Denial("Shell", WHY)}
     document = {"messages": turn("policy_denied__Shell", "no such function")}
-    assert answered_ids(Dialect.CHAT, document) == list(denials)
-    assert amend(Dialect.CHAT, document, denials) == {"messages": turn("Shell", WHY)}
-    assert amend(Dialect.CHAT, {"messages": turn("Shell", "text")}, denials) is None
+    assert answered_ids(openai_api.CHAT, document) == list(denials)
+    assert amend(openai_api.CHAT, document, denials) == {"messages": turn("Shell", WHY)}
+    assert amend(openai_api.CHAT, {"messages": turn("Shell", "text")}, denials) is None
 
 
 def test_responses_are_amended_chained_or_not():
     chained = {"previous_response_id": "resp_1", "input": [output(NOT_FOUND), output("text", "b")]}
-    assert amend(Dialect.RESPONSES, chained, DENIALS)["input"] == [output(WHY), output("text", "b")]
+    assert amend(openai_api.RESPONSES, chained, DENIALS)["input"] == [output(WHY), output("text", "b")]
     replayed = {"input": [function_item("policy_denied__Shell", "{}"), output(NOT_FOUND)]}
-    assert amend(Dialect.RESPONSES, replayed, DENIALS)["input"] == [function_item("Shell", "{}"), output(WHY)]
+    assert amend(openai_api.RESPONSES, replayed, DENIALS)["input"] == [
+        function_item("Shell", "{}"),
+        output(WHY),
+    ]
 
 
 IDS = {"id": "item", "call_id": "a"}
@@ -95,32 +109,32 @@ IDS = {"id": "item", "call_id": "a"}
     ],
 )
 async def test_a_built_in_call_comes_back_with_the_result_that_its_server_awaits(item, result_type):
-    reply = await gate_for(Dialect.RESPONSES, judge := Judge(""), LIMIT).whole(
+    reply = await gate_for(openai_api.RESPONSES, judge := Judge(""), LIMIT).whole(
         json.dumps(response(item)).encode()
     )
     [stand_in], [call] = json.loads(reply)["output"], judge.asked
     denials, result = {call.id: Denial(call.name, WHY)}, output(NOT_FOUND, stand_in["call_id"])
-    assert answered_ids(Dialect.RESPONSES, {"input": [result]}) == [call.id]
+    assert answered_ids(openai_api.RESPONSES, {"input": [result]}) == [call.id]
 
-    chained = amend(Dialect.RESPONSES, {"input": [result]}, denials)
-    replayed = amend(Dialect.RESPONSES, {"input": [stand_in, result]}, denials)
+    chained = amend(openai_api.RESPONSES, {"input": [result]}, denials)
+    replayed = amend(openai_api.RESPONSES, {"input": [stand_in, result]}, denials)
     assert replayed["input"] == [item, *chained["input"]]
     assert TypeAdapter(ResponseInputItem).validate_python(chained["input"][0]).type == result_type
     assert WHY in json.dumps(chained)
-    assert amend(Dialect.RESPONSES, chained, denials) is None
-    assert amend(Dialect.RESPONSES, replayed, denials) is None
+    assert amend(openai_api.RESPONSES, chained, denials) is None
+    assert amend(openai_api.RESPONSES, replayed, denials) is None
 
 
 def test_a_function_named_like_a_built_in_call_stays_a_function():
     document = {"input": [output(NOT_FOUND)], **offering("phone_call")}
-    assert amend(Dialect.RESPONSES, document, {"a": Denial("phone_call", WHY)})["input"] == [output(WHY)]
+    assert amend(openai_api.RESPONSES, document, {"a": Denial("phone_call", WHY)})["input"] == [output(WHY)]
 
 
 @pytest.mark.parametrize("key", ["toolCalls", "tool_calls"])
 def test_an_agui_call_that_the_client_left_unanswered_gets_a_result(key):
     document = {"messages": [asked("policy_denied__Shell", key=key), {"role": "user", "content": "go on"}]}
-    assert answered_ids(Dialect.AGUI, document) == ["a"]
-    call, result, _ = amend(Dialect.AGUI, document, DENIALS)["messages"]
+    assert answered_ids(AGUI_RUN, document) == ["a"]
+    call, result, _ = amend(AGUI_RUN, document, DENIALS)["messages"]
     assert call == asked("Shell", key=key)
     assert result.items() >= answer(WHY, key="toolCallId").items()
 
@@ -135,9 +149,9 @@ ANYTHING = st.recursive(
 
 
 @settings(derandomize=True, deadline=None, max_examples=100)
-@given(st.sampled_from(Dialect), st.lists(st.dictionaries(WORDS, ANYTHING), max_size=3))
-def test_any_request_can_be_amended_without_an_error(dialect, history):
+@given(st.sampled_from(APIS), st.lists(st.dictionaries(WORDS, ANYTHING), max_size=3))
+def test_any_request_can_be_amended_without_an_error(api, history):
     document = {"messages": history, "input": history}
     before = copy.deepcopy(document)
-    amend(dialect, document, dict.fromkeys(answered_ids(dialect, document), Denial("shell_call", WHY)))
+    amend(api, document, dict.fromkeys(answered_ids(api, document), Denial("shell_call", WHY)))
     assert document == before

@@ -6,8 +6,7 @@ from urllib.parse import urlsplit
 import pytest
 
 from npamp_guard.core.calls import Protocol
-from npamp_guard.protocols.replies import gate_for
-from tests.protocols.replies.bench import LIMIT, Judge, feed, read
+from tests.protocols.replies.bench import LIMIT, Judge, api_of, feed, gate_for, read
 
 
 @pytest.mark.parametrize(
@@ -26,10 +25,10 @@ async def test_recordings_pass_unchanged(public_data, name, protocol, tools):
         headers = {key: value for key, value in exchange["request_headers"].items() if key != "Host"}
         reading = read(exchange["method"], url.path, exchange["request_body"].encode(), **headers)
         assert reading.protocol is protocol
-        if reading.dialect is None:
+        if api_of(reading) is None:
             assert "/v1/entities" in url.path or "/v1/conversations" in url.path
             continue
-        gate = gate_for(reading.dialect, judge, LIMIT, reading.document)
+        gate = gate_for(api_of(reading), judge, LIMIT, reading.document)
         if exchange["response_headers"]["content-type"].startswith("text/event-stream"):
             assert await feed(gate, reply) + await gate.finish() == reply
         else:

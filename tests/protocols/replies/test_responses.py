@@ -3,8 +3,8 @@ import json
 import pytest
 
 from npamp_guard.core.calls import Usage
-from npamp_guard.protocols.reading import Dialect
-from npamp_guard.protocols.replies import UnreadableReply, gate_for
+from npamp_guard.protocols.models.openai import adapter as openai_api
+from npamp_guard.protocols.models.shapes import UnreadableReply
 from tests.protocols.replies.bench import (
     LIMIT,
     Judge,
@@ -14,6 +14,7 @@ from tests.protocols.replies.bench import (
     feed,
     fragment,
     function_item,
+    gate_for,
     offering,
     response,
     step,
@@ -22,7 +23,7 @@ from tests.protocols.replies.bench import (
     told,
 )
 
-RESPONSES = Dialect.RESPONSES
+RESPONSES = openai_api.RESPONSES
 LS, SECRET = '{"command":"ls"}', '{"command":"cat secret"}'
 HARMLESS, HARMFUL = function_item("Shell", LS), function_item("Shell", SECRET)
 IDS = {"id": "item", "call_id": "a"}

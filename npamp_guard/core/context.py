@@ -1,0 +1,104 @@
+"""What the engine does for a protocol while a reply comes back. `core/adapter.py` has the other direction."""
+
+import typing
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from npamp_guard.core.adapter import Reader
+from npamp_guard.core.calls import Call, Outcome, Side, Usage, Verdict
+from npamp_guard.core.messages import Delivery, Response
+from npamp_guard.core.permit import Route
+from npamp_guard.core.prompt import Message, ToolCall
+
+
+class Limits(typing.Protocol):
+    @property
+    def body_bytes(self) -> int: ...
+
+    @property
+    def batch_calls(self) -> int: ...
+
+
+class ReplyContext(typing.Protocol):
+    @property
+    def side(self) -> Side: ...
+
+    @property
+    def limits(self) -> Limits: ...
+
+    @property
+    def call(self) -> Call:
+        """The call that the server is answering, without its body."""
+
+    @property
+    def delivery(self) -> Delivery:
+        """Its request, likewise."""
+
+    @property
+    def may_edit(self) -> bool:
+        """False under --observe, where a reply must go on as it came."""
+
+    @property
+    def hides_tools(self) -> bool: ...
+
+    @property
+    def bridged(self) -> bool:
+        """Whether the request went on to another guard."""
+
+    async def check(self, call: Call, objection: Verdict | None = None) -> Verdict | None:
+        """Judge and record what the server asks of the app. Returns the refusal, if any."""
+
+    async def tools_listed(self, server: str, tools: Sequence[Any]) -> set[str]:
+        """Put a page of a server's tools in the catalogue. Returns the names to hide from the app."""
+
+    def tools_changed(self, server: str) -> None: ...
+
+    def note_rewrite(self, **what: object) -> None: ...
+
+    async def send(
+        self,
+        delivery: Delivery,
+        reader: Reader | None = None,
+        route: Route | None = None,
+        *,
+        own: bool = True,
+    ) -> Response:
+        """Take another request through the pipeline; with `reader` and `route`, a message on a socket.
+
+        The refusal or failure of one of the guard's `own` is raised. The app's is put in its error format.
+        """
+
+
+class ModelTurn(typing.Protocol):
+    """For the reply of a model, or of an agent that can ask for tools."""
+
+    async def check(self, asked: ToolCall) -> Verdict | None:
+        """Judge and record a tool call in the reply. Returns the refusal, if any."""
+
+    def observe(self, message: Message) -> None:
+        """The reply adds this to the conversation: a hosted tool's result, or text that the server keeps."""
+
+    async def stored_as(self, *ids: str) -> None:
+        """The server keeps the conversation so far, and later requests may continue it by these ids."""
+
+    async def report_usage(self, usage: Usage | None) -> None:
+        """The reply's total so far, or None if it ended without one."""
+
+
+class OpenCall(ReplyContext, typing.Protocol):
+    """A call that was allowed, and has no outcome yet."""
+
+    @property
+    def turn(self) -> ModelTurn: ...
+
+    async def expect_repeat(self) -> None:
+        """The client will send this call again, which must not be counted or approved twice."""
+
+    def defer(self, on_end: Callable[[], object]) -> None:
+        """Its reply comes on another stream, so a successful response does not end it."""
+
+    def listen(self) -> None:
+        """Its reply has no end, so a shutdown does not wait for it."""
+
+    def end(self, outcome: Outcome, *, error: str | None = None, result: Any = None) -> None:
+        """Only the first outcome counts."""

@@ -1,0 +1,59 @@
+"""Leave to send a request, and the routes that ask for it."""
+
+import typing
+from dataclasses import dataclass
+
+from npamp_guard.core.calls import Effect, denial
+from npamp_guard.core.errors import NotDelivered, Refused
+from npamp_guard.core.messages import Delivery, Request, Response
+
+
+@dataclass(frozen=True, slots=True)
+class Permit:
+    """Only the engine's judge makes one, once every call in the request has an allow verdict in the log."""
+
+    protocol: str
+    effect: Effect  # the strictest of the request's calls
+    agent: str
+    caller: str | None = None
+    rpc_method: str | None = None
+    traceparent: str = ""
+    tracestate: str = ""
+
+    def delivery(self, request: Request) -> Delivery:
+        """The request as a peer guard is to get it."""
+        return Delivery(
+            request,
+            protocol=self.protocol,
+            rpc_method=self.rpc_method,
+            label=self.effect,
+            agent=self.agent,
+            traceparent=self.traceparent,
+            tracestate=self.tracestate,
+        )
+
+
+class Route(typing.Protocol):
+    """Where allowed calls go: to peer guards, to the servers themselves, or down an open socket."""
+
+    @property
+    def bridged(self) -> bool:
+        """Whether another guard will judge the call again."""
+
+    async def check(self, request: Request) -> None:
+        """Raise `Refused` for a destination that this side may not reach, whatever the policy says."""
+
+    async def send(self, request: Request, permit: Permit) -> Response:
+        """May `release` the request as soon as it will not have to send it again."""
+
+
+class NoRoute:
+    """For a guard that only judges a local server's pipes."""
+
+    bridged = False
+
+    async def check(self, request: Request) -> None:
+        raise Refused(denial("guard.routes", "This guard forwards no HTTP requests."))
+
+    async def send(self, request: Request, permit: Permit) -> Response:
+        raise NotDelivered("this guard forwards no HTTP requests")

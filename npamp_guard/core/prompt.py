@@ -1,0 +1,77 @@
+"""A model request as the engine sees it, whichever API it is written in."""
+
+import typing
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any
+
+type JsonPath = tuple[str | int, ...]
+
+
+class Role(StrEnum):
+    """Who wrote a message, whatever role the API files it under."""
+
+    SYSTEM = "system"
+    USER = "user"
+    MODEL = "model"
+    TOOL = "tool"  # the app's, the provider's, or another agent
+    UNKNOWN = "unknown"  # stands for history that is not in the request, such as an encrypted summary
+
+
+@dataclass(frozen=True, slots=True)
+class Message:
+    """One author's part of a message. A user message that holds two tool results is two of these."""
+
+    role: Role
+    content: Any  # JSON; every string in it counts as its text
+    path: JsonPath = ()  # where `content` stands in the request
+    call_id: str = ""  # of the tool call that this is (MODEL), or that it answers (TOOL)
+    tool: str = ""  # that call's name, where the API repeats it
+    hosted: bool = False  # a result of a tool that the provider ran
+
+
+@dataclass(frozen=True, slots=True)
+class OfferedTool:
+    """A tool that the app would run if the model asked for it."""
+
+    name: str
+    description: str | None = None
+    schema: Any = None  # of its arguments
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    """What a reply asks the app to run."""
+
+    id: str
+    name: str
+    arguments: Any
+    flaw: str = ""  # why the app might run something other than `arguments`. Such a call is refused
+
+
+@dataclass(frozen=True, slots=True)
+class Denial:
+    """What a model is to be told about a call that was refused."""
+
+    name: str
+    explanation: str
+
+
+class Prompt(typing.Protocol):
+    @property
+    def tools(self) -> Sequence[OfferedTool]: ...
+
+    @property
+    def messages(self) -> Sequence[Message]:
+        """In the order in which the model reads them."""
+
+    @property
+    def continues(self) -> str | None:
+        """The id of history that the server keeps and puts before these messages."""
+
+    def answered_ids(self) -> list[str]:
+        """The tool calls that the request reports on."""
+
+    def with_denials(self, denials: Mapping[str, Denial]) -> Any | None:
+        """A copy of the request in which each of these calls has its reason as its result, if any changes."""

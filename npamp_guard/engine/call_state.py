@@ -1,0 +1,83 @@
+"""One call on one side, from its first verdict to its outcome."""
+
+from dataclasses import dataclass, field, replace
+from enum import Enum, auto
+
+from npamp_guard.core.calls import Call, Decision, Side, Verdict
+from npamp_guard.engine.receipts import Receipt, fingerprint_of
+from npamp_guard.evidence import CallRecorder
+from npamp_guard.policy import Policy
+
+
+class Phase(Enum):
+    JUDGING = auto()  # it has a verdict, which limits, a person or a new policy may still change
+    HELD = auto()  # a person has been asked
+    ALLOWED = auto()  # its final verdict lets it by, and is in the audit log
+    SENT = auto()
+    DEFERRED = auto()  # sent, and its reply will come on another stream
+    LISTENING = auto()  # sent, and its reply has no end
+    ENDED = auto()  # its outcome is recorded
+
+
+# Where a call may go from each phase. The only way to SENT is through ALLOWED.
+TRANSITIONS = {
+    Phase.JUDGING: {Phase.HELD, Phase.ALLOWED, Phase.ENDED},
+    Phase.HELD: {Phase.HELD, Phase.ALLOWED, Phase.ENDED},
+    Phase.ALLOWED: {Phase.SENT, Phase.ENDED},
+    Phase.SENT: {Phase.DEFERRED, Phase.LISTENING, Phase.ENDED},
+    Phase.DEFERRED: {Phase.ENDED},
+    Phase.LISTENING: {Phase.ENDED},
+    Phase.ENDED: {Phase.ENDED},
+}
+
+
+@dataclass(slots=True, eq=False)
+class CallState:
+    call: Call
+    verdict: Verdict
+    policy: Policy  # that gave the verdict
+    side: Side
+    session: str
+    recorder: CallRecorder
+    enforced: bool = True  # False under --observe: the verdict is recorded, and nothing is done about it
+    always_enforced: bool = False  # the verdict is the guard's own, and final
+    phase: Phase = Phase.JUDGING
+    rewrites: list[str] = field(default_factory=list)
+    receipt: Receipt | None = None  # what it has been counted in and who approved it, once either matters
+    _fingerprint: str = ""
+
+    @property
+    def stops(self) -> bool:
+        return self.enforced and not self.verdict.allowed
+
+    @property
+    def is_denied(self) -> bool:
+        return self.enforced and self.verdict.decision is Decision.DENY
+
+    @property
+    def needs_approval(self) -> bool:
+        return self.stops and not self.is_denied
+
+    @property
+    def fingerprint(self) -> str:
+        self._fingerprint = self._fingerprint or fingerprint_of(self.call)
+        return self._fingerprint
+
+    def advance(self, phase: Phase) -> None:
+        if phase not in TRANSITIONS[self.phase]:
+            raise RuntimeError(f"a call cannot go from {self.phase.name} to {phase.name}")
+        self.phase = phase
+
+    def hold(self, verdict: Verdict) -> None:
+        self.recorder.held(verdict, self.policy.digest)
+        self.advance(Phase.HELD)
+
+    def overrule(self, verdict: Verdict) -> None:
+        """Refuse it for a reason of the guard's own, whatever the policy and the mode say."""
+        self.verdict = replace(verdict, effect=self.verdict.effect)
+        self.enforced = self.always_enforced = True
+
+    def drop_body(self) -> None:
+        if self.receipt is not None:
+            self._fingerprint = self.fingerprint  # the call may be seen again
+        self.call = self.call.without_body()

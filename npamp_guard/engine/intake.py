@@ -1,0 +1,105 @@
+"""From a request to its calls, each labelled and given the policy's first verdict."""
+
+from dataclasses import replace
+
+from npamp_guard.core.adapter import NotListed, Unreadable
+from npamp_guard.core.calls import REFERRED, Call, EffectSource, Verdict, denial
+from npamp_guard.core.messages import Hop
+from npamp_guard.core.prompt import Prompt, Role
+from npamp_guard.engine.call_state import CallState
+from npamp_guard.engine.judge import Judge, fault
+from npamp_guard.engine.labels import ToolLabels, a_listing_could_help
+from npamp_guard.engine.request_state import RequestState
+from npamp_guard.engine.tool_calls import Sighting, ToolCalls
+from npamp_guard.engine.trace_context import trace_context_of
+
+
+class Intake:
+    def __init__(self, judge: Judge, labels: ToolLabels, tool_calls: ToolCalls, send_own: Hop) -> None:
+        self._judge = judge
+        self._labels = labels
+        self._tool_calls = tool_calls
+        self._send_own = send_own
+
+    async def open(self, request: RequestState, problem: Unreadable | None) -> None:
+        """Fills in `parsed` and `calls`. What cannot be read becomes a call that is refused."""
+        parsed, objection, is_final = None, None, False
+        try:
+            if problem is not None:
+                raise problem
+            parsed = request.parsed = await request.reader.read(request.delivery)
+            if parsed.fault is not None:
+                raise parsed.fault
+            calls = [await self._label(call, request) for call in parsed.calls]
+        except Exception as error:
+            request.parsed = parsed or request.reader.unread(request.delivery)
+            calls = [(call, None) for call in request.parsed.calls]
+            if isinstance(error, Unreadable):
+                objection, is_final, request.exchange.errors = (
+                    error.verdict,
+                    not error.forwardable,
+                    error.errors,
+                )
+            else:
+                objection, is_final = fault(error), True
+        request.calls = [self._open_call(call, sighting, request, objection) for call, sighting in calls]
+        for state in request.calls:
+            if is_final:
+                state.overrule(state.verdict)
+            elif request.not_listed is not None and _is_refused_as_unlisted(state):
+                _explain_unlisted(state, request.not_listed)
+
+    async def label_from_server(self, call: Call, request: RequestState) -> Call:
+        """Ask the server for its tools, and label the call by the answer."""
+        if (server := request.exchange.tool_server) is None or call.tool is None:
+            return call
+        request.not_listed = await self._labels.ask_server(
+            call.tool, server, request.delivery, self._send_own
+        )
+        return await self._labels.label(call, server.url)
+
+    async def _label(self, call: Call, request: RequestState) -> tuple[Call, Sighting | None]:
+        if (server := request.exchange.tool_server) is None or call.tool is None:
+            return call, None
+        sighting = await self._tool_calls.sighting_of(call)
+        labelled = await self._labels.label(call, server.url)
+        if labelled is call and a_listing_could_help(self._judge.policy, call):
+            labelled = await self.label_from_server(call, request)
+        return labelled, sighting
+
+    def _open_call(
+        self, call: Call, sighting: Sighting | None, request: RequestState, objection: Verdict | None
+    ) -> CallState:
+        facts, cause = request.exchange.trace_facts(call), request.cause
+        if sighting is not None and sighting.span is not None:
+            facts, cause = replace(facts, asked_in=sighting.span.span_id), sighting.span
+        if (prompt := request.parsed.prompt) is not None:
+            facts = replace(facts, answers=_newly_answered(prompt))
+        state = self._judge.open(call, trace_context_of(request.delivery, facts, cause), objection)
+        if sighting is not None:
+            request.sightings[state] = sighting
+        return state
+
+
+def _newly_answered(prompt: Prompt) -> tuple[str, ...]:
+    ids = []
+    for message in reversed(prompt.messages):
+        if message.role is Role.MODEL:
+            break
+        if message.role is Role.TOOL and message.call_id and not message.hosted:
+            ids.append(message.call_id)
+    return tuple(reversed(ids))
+
+
+def _is_refused_as_unlisted(state: CallState) -> bool:
+    unlisted = state.call.effect_source is EffectSource.UNLISTED
+    return unlisted and state.verdict.rule == "effects.destructive" and not state.verdict.allowed
+
+
+def _explain_unlisted(state: CallState, failure: NotListed) -> None:
+    asked = f"The guard asked the server for its tools, but {str(failure).rstrip('.')}."
+    if failure.answer and state.enforced:
+        # No violation, and nothing to approve: the app will sign in or move, and call again.
+        state.overrule(denial(REFERRED, f"{asked} The app is given that answer."))
+    else:
+        state.verdict = replace(state.verdict, remedy=f"{asked} {state.verdict.remedy}")

@@ -1,0 +1,104 @@
+"""Tool calls in a model's reply: judge them before the app can run them, and tell the model why next turn."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from npamp_guard.core.calls import TOOL_CALL, Call, Effect, EffectSource, Origin, TraceFacts, Verdict, denial
+from npamp_guard.core.prompt import Denial, OfferedTool, Prompt, ToolCall
+from npamp_guard.engine.call_state import CallState
+from npamp_guard.engine.judge import Judge
+from npamp_guard.engine.labels import ToolLabels
+from npamp_guard.engine.receipts import fingerprint_of
+from npamp_guard.engine.trace_context import TraceContext
+from npamp_guard.evidence import TraceParent
+from npamp_guard.state import Store, key
+
+REASON_SECONDS = 24 * 3600  # how long the model can still be told why a call was refused
+SIGHTING_SECONDS = 3600  # how long a call to a server can still be traced to the reply that asked for it
+
+
+@dataclass(frozen=True, slots=True)
+class Sighting:
+    """Where a model asked for a call that the app then sends to a server."""
+
+    call_id: str
+    name: str  # as the model knows the tool
+    span: TraceParent | None
+
+
+class ToolCalls:
+    def __init__(self, judge: Judge, labels: ToolLabels, store: Store) -> None:
+        self._judge = judge
+        self._labels = labels
+        self._store = store
+
+    async def check(self, asked: ToolCall, turn: CallState, offered: Sequence[OfferedTool]) -> Verdict | None:
+        """`turn` is the request to the model, which `offered` it these tools. Returns the refusal, if any."""
+        call, objection = await self._describe(asked, turn.call), None
+        if asked.flaw:
+            remedy = "Ask for it again, with well-formed arguments."
+            objection = denial("guard.ambiguous", f"The tool call cannot be judged. {asked.flaw}", remedy)
+        trace = TraceContext(turn.recorder.context, facts=TraceFacts(call_id=asked.id))
+        state = await self._judge.check(call, trace, objection)
+        refusal = state.verdict if state.stops else None
+        await self._keep_reason(state.session, asked.id, asked.name, refusal)
+        if refusal is None and call.server:
+            await self._judge.issue_receipt(state, state.side)
+            sighting = json.dumps([asked.id, asked.name, state.recorder.context.traceparent])
+            await self._store.put_note(self._sighting_key(call), sighting, SIGHTING_SECONDS)
+        return refusal
+
+    async def sighting_of(self, call: Call) -> Sighting | None:
+        (stored,) = await self._store.get_notes([self._sighting_key(call)])
+        if not stored:
+            return None
+        call_id, name, traceparent = json.loads(stored)
+        return Sighting(call_id, name, TraceParent.parse(traceparent))
+
+    async def explain_refusal(self, sighting: Sighting, session: str, refusal: Verdict) -> None:
+        """MAF shows the model only that the function failed, so the reason goes into the next request."""
+        await self._keep_reason(session, sighting.call_id, sighting.name, refusal)
+
+    async def with_reasons(self, prompt: Prompt, session: str) -> Any | None:
+        """The request with each refused call's reason as its result; None if it answers no such call."""
+        if not (ids := prompt.answered_ids()):
+            return None
+        notes = await self._store.get_notes([self._reason_key(session, call_id) for call_id in ids])
+        denials = {
+            call_id: Denial(*json.loads(note)) for call_id, note in zip(ids, notes, strict=True) if note
+        }
+        return prompt.with_denials(denials) if denials else None
+
+    async def _describe(self, asked: ToolCall, turn: Call) -> Call:
+        """A name that several servers list is judged as a call to whichever of them fares worst."""
+        local = Call(
+            protocol=turn.protocol,
+            method=TOOL_CALL,
+            effect=Effect.DESTRUCTIVE,
+            effect_source=EffectSource.UNLISTED,
+            origin=Origin.MODEL,
+            url=turn.url,
+            tool=asked.name,
+            arguments=asked.arguments,
+            content=asked.arguments,
+            agent=turn.agent,
+            caller=turn.caller,
+        )
+        remote = await self._labels.listed_anywhere(local)
+        if len(remote) < 2:
+            return remote[0] if remote else local
+        return max(remote, key=lambda call: (self._judge.policy.decide(call).decision, call.effect))
+
+    async def _keep_reason(self, session: str, call_id: str, name: str, refusal: Verdict | None) -> None:
+        """An allowed call clears the note, because some models reuse ids."""
+        note = "" if refusal is None else json.dumps([name, refusal.explanation])
+        await self._store.put_note(self._reason_key(session, call_id), note, REASON_SECONDS)
+
+    def _reason_key(self, session: str, call_id: str) -> str:
+        return key("reason", self._judge.side, session, hashlib.sha256(key(call_id).encode()).hexdigest())
+
+    def _sighting_key(self, call: Call) -> str:
+        return key("sighting", self._judge.side, self._judge.session_of(call), fingerprint_of(call))

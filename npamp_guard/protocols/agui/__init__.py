@@ -1,0 +1,1 @@
+"""AG-UI, between an agent and a user interface."""

@@ -1,0 +1,1 @@
+"""Any HTTP request, and what the other protocols share of it."""

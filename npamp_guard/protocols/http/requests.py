@@ -1,0 +1,92 @@
+"""Any HTTP request, by its method; and the heads that a server might read otherwise than we do."""
+
+import re
+from typing import Any
+from urllib.parse import unquote
+
+from npamp_guard.core.calls import Call, Effect, EffectSource, Protocol, Uninspectable
+from npamp_guard.core.messages import HTTP_SCHEMES, Delivery, Request
+from npamp_guard.formats.authority import parse_authority
+from npamp_guard.formats.strict_json import Ambiguous
+from npamp_guard.settings.values import Address
+
+METHOD_EFFECTS = {  # NPAMP-CC-HTTP §8.1
+    **dict.fromkeys(("GET", "HEAD", "OPTIONS", "TRACE"), Effect.READ_ONLY),
+    **dict.fromkeys(("PUT", "DELETE"), Effect.IDEMPOTENT_WRITE),
+    **dict.fromkeys(("POST", "PATCH"), Effect.NON_IDEMPOTENT_WRITE),
+}
+
+_TOKEN = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
+_HOST = re.compile(r"[\w.-]+|[0-9a-fA-F:.]+", re.ASCII)
+_TARGET = re.compile(r"/[^\x00-\x20\x7f#]*")
+_DOT_SEGMENT = re.compile(r"[/\\]\.\.?(?:[/\\;]|$)")
+_SEPARATOR = re.compile(r"(?:;[^/\\]*+|[/\\])++")  # Tomcat drops `;parameters`; IIS reads `\` as `/`
+_FIELD_NAME = re.compile(_TOKEN.pattern.encode())
+_FIELD_BREAK = re.compile(rb"[\r\n\x00]")
+
+# Fields by which some frameworks let a request pass for another.
+_METHOD_OVERRIDES = frozenset((b"x-http-method-override", b"x-http-method", b"x-method-override"))
+_PATH_OVERRIDES = frozenset((b"x-original-url", b"x-rewrite-url"))
+
+
+def describe(delivery: Delivery, *, bridged: bool, content: Any = None) -> Call:
+    request = delivery.request
+    effect = METHOD_EFFECTS.get(request.method)
+    origin = f"{request.scheme}://{request.authority}"
+    return Call(
+        protocol=Protocol.WEBSOCKET if request.websocket else Protocol.HTTP,
+        method=request.method,
+        effect=Effect.DESTRUCTIVE if effect is None else effect,
+        effect_source=EffectSource.UNKNOWN if effect is None else EffectSource.METHOD,
+        url=origin + request.target,
+        http_method=request.method,
+        server=origin + request.path,
+        uninspectable=Uninspectable.WEBSOCKET if request.websocket else None,
+        content=content,
+        agent=delivery.agent,
+        caller=delivery.caller,
+        claimed=delivery.label,
+        unlabeled=bridged and delivery.label is None,
+    )
+
+
+def routed_path(request: Request) -> str:
+    """The path as a forgiving router sees it."""
+    return _SEPARATOR.sub("/", unquote(request.path) + "/").rstrip("/").lower()
+
+
+def require_well_formed(request: Request) -> None:
+    """Whatever passes can be written as exactly one HTTP/1.1 request."""
+    if (
+        request.scheme not in HTTP_SCHEMES
+        or not _HOST.fullmatch(request.host)
+        or not 0 < request.port < 65536
+    ):
+        raise Ambiguous("the request names no valid server")
+    if not _TOKEN.fullmatch(request.method) or request.method.upper() == "CONNECT":
+        raise Ambiguous("the method is not one that can be forwarded")
+    if not _TARGET.fullmatch(request.target):
+        raise Ambiguous("the request target is not a clean path")
+    if _DOT_SEGMENT.search(unquote(request.path)):
+        raise Ambiguous("the path has a `.` or `..` segment, which servers resolve differently")
+    for name, value in request.headers:
+        if not _FIELD_NAME.fullmatch(name) or _FIELD_BREAK.search(value):
+            raise Ambiguous("a header is malformed")
+
+
+def require_one_destination(request: Request, *, loopback_hosts_alike: bool) -> None:
+    """A reverse listener passes its own loopback address on as Host, so an egress must allow for that."""
+    dialled = Address(request.host.lower().removesuffix("."), request.port)
+    hosts = 0
+    for raw_name, value in request.headers:
+        name = raw_name.lower()
+        if name == b"host":
+            hosts += 1
+            named = parse_authority(value.decode("latin-1"), request.scheme)
+            alike = loopback_hosts_alike and named is not None and named.is_loopback and dialled.is_loopback
+            if hosts > 1 or not (named == dialled or alike):
+                raise Ambiguous("the Host header contradicts the URL")
+        elif name in _METHOD_OVERRIDES and value.decode("latin-1").upper() != request.method:
+            raise Ambiguous(f"the {name.decode()} header contradicts the method")
+        elif name in _PATH_OVERRIDES and value.decode("latin-1") != request.target:
+            raise Ambiguous(f"the {name.decode()} header contradicts the URL")

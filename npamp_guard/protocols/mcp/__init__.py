@@ -1,0 +1,1 @@
+"""The Model Context Protocol, over streamable HTTP, HTTP+SSE, WebSocket and stdio."""

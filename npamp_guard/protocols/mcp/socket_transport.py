@@ -1,0 +1,185 @@
+"""MCP over a WebSocket or a pair of pipes. Each message goes through the pipeline as a request of its own."""
+
+import asyncio
+from dataclasses import dataclass, replace
+from typing import Any
+
+from npamp_guard.core.adapter import Exchange, ParsedRequest, Unreadable
+from npamp_guard.core.calls import Call, Effect, Outcome, Protocol, Side, Verdict
+from npamp_guard.core.context import Limits, ReplyContext
+from npamp_guard.core.errors import CutShort, SocketClosed, TooLarge, TransportFailure, as_failure
+from npamp_guard.core.messages import Delivery, Request, Response, Socket, SocketMessage
+from npamp_guard.core.permit import Permit
+from npamp_guard.core.streams import start_now
+from npamp_guard.formats import strict_json
+from npamp_guard.protocols.http.errors import ambiguity
+from npamp_guard.protocols.jsonrpc import messages as jsonrpc
+from npamp_guard.protocols.jsonrpc.messages import PARSE_ERROR, REFUSED, Invalid, Message
+from npamp_guard.protocols.mcp import messages as mcp
+from npamp_guard.protocols.mcp import oversize
+from npamp_guard.protocols.mcp.server_messages import ServerMessages
+from npamp_guard.protocols.mcp.session import McpSession, SessionExchange
+
+MAX_UNREAD = 16  # messages for the app, before the server and the app are made to wait
+_INTERNAL_ERROR_CLOSE = 1011
+_NO_RESPONSE = Response(0)  # a message on a socket has none
+
+
+class JudgedSocket:
+    """Stands in for the server's `Socket`. A refused call is answered in its place, and the session lives."""
+
+    def __init__(self, context: ReplyContext, server: Socket) -> None:
+        self._context = context
+        self._server = server
+        self._limits = context.limits
+        self._from_peer = context.side is Side.EGRESS
+        self._session = McpSession(ServerMessages(context, self._send_own), self._say)
+        self._for_app: asyncio.Queue[SocketMessage | SocketClosed] = asyncio.Queue()
+        self._taken = asyncio.Event()
+        self._closed: SocketClosed | None = None
+        self._listener = start_now(self._listen())
+
+    async def receive(self) -> SocketMessage:
+        if self._closed is not None and self._for_app.empty():
+            raise self._closed
+        message = await self._for_app.get()
+        self._taken.set()
+        if isinstance(message, SocketClosed):
+            self._closed = message
+            raise message
+        return message
+
+    async def send(self, message: SocketMessage) -> None:
+        await self._room()
+        await self._submit(message, own=False)
+
+    def close(self, code: int = 1000, reason: str = "") -> None:
+        self._listener.cancel()
+        self._session.close(Outcome.CANCELLED)
+        self._server.close(code, reason)
+        self._closed = self._closed or SocketClosed(code, reason)
+        self._for_app.put_nowait(self._closed)
+        self._taken.set()
+
+    async def _submit(self, message: SocketMessage, *, own: bool) -> None:
+        context, opening = self._context, self._context.delivery
+        request = replace(opening.request, method="POST", headers=(), body=_octets(message), websocket=False)
+        delivery = Delivery(request, label=message.label, agent=opening.agent, caller=opening.caller)
+        unlabeled = self._from_peer and message.label is None
+        plain = replace(context.call, http_method="", claimed=message.label, unlabeled=unlabeled)
+        reader = _MessageReader(self._session, plain, self._limits, message.oversize)
+        route = _SocketRoute(self._server, context.bridged, is_text=isinstance(message.data, str))
+        await context.send(delivery, reader, route, own=own)
+
+    async def _send_own(self, message: Message) -> None:
+        label = Effect.READ_ONLY if self._from_peer else None
+        await self._submit(SocketMessage(strict_json.dumps(message).decode(), label), own=True)
+
+    def _say(self, answer: Any) -> bool:
+        self._for_app.put_nowait(SocketMessage(strict_json.dumps(answer).decode()))
+        return True
+
+    async def _room(self) -> None:
+        while self._for_app.qsize() >= MAX_UNREAD and self._closed is None:
+            self._taken.clear()
+            await self._taken.wait()
+
+    async def _listen(self) -> None:
+        messages = self._session.messages
+        try:
+            while True:
+                await self._room()
+                message = await self._server.receive()
+                if message.oversize:
+                    raise TooLarge(self._limits.body_bytes)
+                data = _octets(message)
+                released = await messages.whole(data)
+                if released:
+                    self._for_app.put_nowait(
+                        message if released is data else SocketMessage(released.decode())
+                    )
+        except SocketClosed as closed:
+            ending, text = closed, "npamp-guard: the server closed the session. The call may have run."
+        except Exception as error:
+            text = as_failure(error).explanation
+            ending = SocketClosed(_INTERNAL_ERROR_CLOSE, "npamp-guard withheld a message")
+            self._server.close(ending.code)
+        for reply in messages.errors_for_unanswered(text):
+            self._say(reply)
+        messages.end(Outcome.FAILED)
+        self._for_app.put_nowait(ending)
+
+
+@dataclass(frozen=True, slots=True)
+class _MessageReader:
+    session: McpSession
+    plain: Call
+    limits: Limits
+    is_oversize: bool  # if so, the body is only its two ends
+
+    async def read(self, delivery: Delivery) -> ParsedRequest:
+        request = delivery.request
+        if self.is_oversize:
+            heading = oversize.request_in(request.body) or {"method": "", "id": None}
+            raise self._unreadable(oversize.verdict(self.limits.body_bytes), heading, REFUSED)
+        try:
+            document = strict_json.loads(request.body)
+            messages = jsonrpc.messages_in(document, self.limits.batch_calls)
+            calls = tuple(mcp.describe(message, self.plain) for message in messages)
+        except ValueError as problem:
+            invalid = problem if isinstance(problem, Invalid) else Invalid(str(problem), PARSE_ERROR)
+            heading = {"method": "", "id": invalid.request_id}
+            raise self._unreadable(ambiguity(problem), heading, invalid.code) from None
+        is_batch = isinstance(document, list)
+        exchange = SessionExchange(self.session, request, messages, is_batch, self.limits.body_bytes)
+        return ParsedRequest(Protocol.MCP, calls, exchange, document)
+
+    def unread(self, delivery: Delivery) -> ParsedRequest:
+        call = replace(self.plain, method="message", effect=Effect.DESTRUCTIVE)
+        errors = _UnreadErrors(self.session, {"method": "", "id": None}, REFUSED)
+        return ParsedRequest(Protocol.MCP, (call,), Exchange(errors))
+
+    def _unreadable(self, verdict: Verdict, heading: Message, code: int) -> Unreadable:
+        return Unreadable(verdict, _UnreadErrors(self.session, heading, code), forwardable=False)
+
+
+@dataclass(frozen=True, slots=True)
+class _UnreadErrors:
+    session: McpSession
+    heading: Message
+    code: int
+
+    def refusal(self, verdict: Verdict) -> Response:
+        return self._say(verdict.explanation)
+
+    def failure(self, failure: TransportFailure) -> Response:
+        return self._say(failure.explanation)
+
+    def interruption(self, message: str) -> bytes | None:
+        return None
+
+    def _say(self, text: str) -> Response:
+        self.session.say(mcp.reply(self.heading, self.code, text))
+        return _NO_RESPONSE
+
+
+@dataclass(frozen=True, slots=True)
+class _SocketRoute:
+    server: Socket
+    bridged: bool
+    is_text: bool
+
+    async def check(self, request: Request) -> None:
+        """The socket's destination was checked when it was opened."""
+
+    async def send(self, request: Request, permit: Permit) -> Response:
+        data = request.body.decode() if self.is_text else request.body
+        try:
+            await self.server.send(SocketMessage(data, permit.effect))
+        except SocketClosed:
+            raise CutShort("the server closed the session") from None
+        return _NO_RESPONSE
+
+
+def _octets(message: SocketMessage) -> bytes:
+    return message.data.encode() if isinstance(message.data, str) else message.data

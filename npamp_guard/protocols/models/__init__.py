@@ -1,0 +1,7 @@
+"""Model APIs: judge the tool calls in a reply before the app sees any part of them.
+
+A denied call is renamed, so that the app finds no such tool, runs the others and goes on. In the app's next
+request the name is restored, and the model is given the reason as the call's result.
+
+Each API has a folder with an adapter, a `Prompt` that reads its requests and a `Gate` that reads its replies.
+"""

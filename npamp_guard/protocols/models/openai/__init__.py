@@ -1,0 +1,1 @@
+"""OpenAI-compatible APIs: Chat Completions and Responses."""

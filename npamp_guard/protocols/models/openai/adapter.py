@@ -1,0 +1,160 @@
+"""OpenAI-compatible APIs: Chat Completions and Responses, under any prefix, as Azure and DevUI serve them."""
+
+import re
+from dataclasses import dataclass, replace
+from typing import Any
+
+from npamp_guard.core.adapter import ParsedRequest
+from npamp_guard.core.calls import Call, Effect, Protocol, Verdict
+from npamp_guard.core.errors import TransportFailure
+from npamp_guard.core.messages import Request, Response, header
+from npamp_guard.formats import sse, strict_json
+from npamp_guard.protocols.agui import adapter as agui
+from npamp_guard.protocols.http.errors import NO_RETRY, json_response
+from npamp_guard.protocols.http.events import EventExchange
+from npamp_guard.protocols.http.requests import routed_path
+from npamp_guard.protocols.models import unread
+from npamp_guard.protocols.models.exchange import ModelApi
+from npamp_guard.protocols.models.openai.chat import ChatGate
+from npamp_guard.protocols.models.openai.chat_prompt import ChatPrompt
+from npamp_guard.protocols.models.openai.responses import ResponsesGate
+from npamp_guard.protocols.models.openai.responses_prompt import ResponsesPrompt
+from npamp_guard.protocols.models.requests import (
+    devui_entity,
+    invocation,
+    objects,
+    offered_tools,
+    string_at,
+)
+
+CHAT = ModelApi("chat", ChatPrompt, ChatGate)
+RESPONSES = ModelApi("responses", ResponsesPrompt, ResponsesGate)
+
+_KEYS = ("model", "messages", "input", "tools", "functions", "metadata", "data_sources", "stream")
+_RESPONSES_KEYS = frozenset({"model", "input", "previous_response_id", "conversation", "prompt"})
+
+_AZURE_DEPLOYMENT = re.compile(r"/deployments/([^/]+)/")
+_STORED_COMPLETION = re.compile(r"/chat/completions/[^/]+$")
+_STORED_RESPONSE = re.compile(r"/responses/(?!(?:compact|input_tokens)$)([^/]+)(?:/cancel)?$")
+_CONVERSATION = re.compile(r"/v1/conversations(?:/[^/]+)?$")
+# Routes whose replies ask the app to run nothing, though some take the body of an invocation.
+_SIDE_ROUTE = re.compile(
+    r"/v1/(?:conversations|entities)(?:/|$)"
+    r"|/responses/(?:compact|input_tokens|[^/]+/input_items)$"
+    r"|/(?:v1|deployments/[^/]+)/(?:embeddings|moderations|models)$"
+)
+
+
+@dataclass(frozen=True, slots=True)
+class OpenAIErrors:
+    api: ModelApi | None
+
+    def refusal(self, verdict: Verdict) -> Response:
+        error = _error(verdict.explanation, "permission_error", "policy_denied")
+        return json_response(403, {"error": error}, NO_RETRY)
+
+    def failure(self, failure: TransportFailure) -> Response:
+        return json_response(502, {"error": _error(failure.explanation)}, NO_RETRY)
+
+    def interruption(self, message: str) -> bytes:
+        # The SDK raises on an `error` member. It raises nothing on `response.failed`.
+        error = _error(message)
+        if self.api is RESPONSES:
+            return sse.encode(strict_json.dumps({**error, "type": "error", "error": error}), b"error")
+        return sse.encode(strict_json.dumps({"error": error}))
+
+
+def _error(message: str, kind: str = "server_error", code: str = "bad_gateway") -> dict[str, str | None]:
+    return {"message": message, "type": kind, "param": None, "code": code}
+
+
+def recognise(request: Request, document: Any, plain: Call) -> ParsedRequest | None:
+    path = routed_path(request)
+    members = document if isinstance(document, dict) else {}
+    if request.method == "POST" and (api := _api_by_path(request, path, members)):
+        if not isinstance(document, dict):
+            raise strict_json.Ambiguous("the body of a model request is not a clean UTF-8 JSON object")
+        return _invocation(request, api, path, document, plain)
+    if members and (unread.api_of(request, path, members) or agui.is_run(request, members)):
+        return None
+    if _SIDE_ROUTE.search(path):
+        # A conversation is session state (NPAMP-MAP-MSAGENTFW §5).
+        sets_state = request.method == "POST" and _CONVERSATION.search(path)
+        effect = Effect.IDEMPOTENT_WRITE if sets_state else plain.effect
+        return _parsed(request, replace(plain, effect=effect, reaches=_hosted_urls(members)), document, None)
+    if api := _api_by_body(members):
+        return _invocation(request, api, path, members, plain)
+    if api := _stored_api(request, path):
+        return _parsed(request, plain, document, api if request.method in ("GET", "POST") else None)
+    return None
+
+
+def _api_by_path(request: Request, path: str, members: dict[str, Any]) -> ModelApi | None:
+    if path.endswith("/chat/completions"):
+        return CHAT
+    # Other services have a /responses too.
+    if path.endswith("/responses") and (_is_openai(request, path) or not _RESPONSES_KEYS.isdisjoint(members)):
+        return RESPONSES
+    return None
+
+
+def _api_by_body(members: dict[str, Any]) -> ModelApi | None:
+    if _has_roles(members.get("messages")):
+        has_functions = any("function" in tool for tool in objects(members.get("tools")))
+        return CHAT if "model" in members or "functions" in members or has_functions else None
+    if "input" not in members:
+        return None
+    # A model and an input are not enough: embeddings and speech send those.
+    converses = "model" in members and (members.get("tools") or _has_roles(members["input"]))
+    is_responses = converses or "previous_response_id" in members or devui_entity(members)
+    return RESPONSES if is_responses else None
+
+
+def _stored_api(request: Request, path: str) -> ModelApi | None:
+    """Fetching, resuming or cancelling a stored reply hands its tool calls to the app."""
+    if _STORED_COMPLETION.search(path):
+        return CHAT
+    stored = _STORED_RESPONSE.search(path)
+    return RESPONSES if stored and ("resp_" in stored[1] or _is_openai(request, path)) else None
+
+
+def _is_openai(request: Request, path: str) -> bool:
+    return "/v1/responses" in path or "/openai/" in path or bool(header(request.headers, b"x-stainless-lang"))
+
+
+def _has_roles(messages: Any) -> bool:
+    return any("role" in message for message in objects(messages))
+
+
+def _invocation(
+    request: Request, api: ModelApi, path: str, document: dict[str, Any], plain: Call
+) -> ParsedRequest:
+    strict_json.require_exact_keys(document, _KEYS)
+    if isinstance(metadata := document.get("metadata"), dict):
+        strict_json.require_exact_keys(metadata, ("entity_id",))
+    deployment = _AZURE_DEPLOYMENT.search(path)  # Azure runs this, whatever model the body names
+    call = invocation(
+        plain,
+        Protocol.OPENAI,
+        api.name,
+        document,
+        model=deployment[1] if deployment else string_at(document, "model"),
+        callee=devui_entity(document),
+        reaches=_hosted_urls(document),
+    )
+    return _parsed(request, call, document, api)
+
+
+def _hosted_urls(document: dict[str, Any]) -> tuple[str, ...]:
+    """Where the model's own server is told to go: hosted MCP servers, and Azure's data sources."""
+    urls = [string_at(tool, "server_url") for tool in offered_tools(document)]
+    urls += [string_at(source, "parameters", "endpoint") for source in objects(document.get("data_sources"))]
+    return tuple(dict.fromkeys(filter(None, urls)))
+
+
+def _parsed(request: Request, call: Call, document: Any, api: ModelApi | None) -> ParsedRequest:
+    if call.protocol != Protocol.OPENAI:
+        call = replace(call, protocol=Protocol.OPENAI)
+    if api is None:
+        return ParsedRequest(Protocol.OPENAI, (call,), EventExchange(request, OpenAIErrors(None)), document)
+    return api.parsed(request, call, document, OpenAIErrors(api))

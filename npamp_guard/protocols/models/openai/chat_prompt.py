@@ -1,0 +1,71 @@
+"""A Chat Completions request. AG-UI's messages are the same, but for the spelling of their keys."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+
+from npamp_guard.core.prompt import Denial, JsonPath, Message, OfferedTool, Role
+from npamp_guard.protocols.models.openai.chat_calls import LEGACY, legacy_id
+from npamp_guard.protocols.models.prompt import Entry, JsonPrompt, Pair, original_name
+from npamp_guard.protocols.models.requests import function_tools, string_at
+
+ROLES = {
+    "system": Role.SYSTEM,
+    "developer": Role.SYSTEM,
+    "user": Role.USER,
+    "assistant": Role.MODEL,
+    "tool": Role.TOOL,
+    "function": Role.TOOL,
+}
+
+
+class ChatPrompt(JsonPrompt):
+    @cached_property
+    def tools(self) -> Sequence[OfferedTool]:
+        return function_tools(self.document)
+
+    def _messages_in(self, entry: Entry, path: JsonPath) -> Iterator[Message]:
+        role = ROLES.get(string_at(entry, "role") or "", Role.UNKNOWN)
+        if answered := _answered_id(entry):
+            name = string_at(entry, "name") or ""
+            yield Message(Role.TOOL, entry.get("content"), (*path, "content"), answered, name)
+        elif entry.get("content") is not None:
+            yield Message(role, entry["content"], (*path, "content"))
+        for call_id, call, within in _calls(entry):
+            key = "input" if "input" in call else "arguments"
+            yield Message(
+                Role.MODEL, call.get(key), (*path, *within, key), call_id, string_at(call, "name") or ""
+            )
+
+    def _halves(self, entry: Entry) -> Iterator[Pair]:
+        for call_id, call, within in _calls(entry):
+            yield Pair(call_id, call, entry, id_is_made_up=within == (LEGACY,))
+        if call_id := _answered_id(entry):
+            is_legacy = entry.get("role") == "function"
+            yield Pair(call_id, result=entry, said=entry.get("content"), id_is_made_up=is_legacy)
+
+    def _explain(self, pair: Pair, denial: Denial) -> list[Entry]:
+        if pair.call is not None:
+            pair.call["name"] = denial.name
+        if pair.result is not None:
+            pair.result["content"] = denial.explanation
+            if "name" in pair.result:
+                pair.result["name"] = denial.name
+        return []
+
+
+def _calls(message: Entry) -> Iterator[tuple[str, Entry, JsonPath]]:
+    """Each one's id, the object with its name and arguments, and where that stands in the message."""
+    key = "tool_calls" if message.get("tool_calls") else "toolCalls"
+    for index, entry in enumerate(message[key] if isinstance(message.get(key), list) else ()):
+        if call_id := string_at(entry, "id"):
+            kind = "function" if entry.get("function") else "custom"
+            if isinstance(entry.get(kind), dict):
+                yield call_id, entry[kind], (key, index, kind)
+    if name := string_at(message, LEGACY, "name"):
+        yield legacy_id(original_name(name)), message[LEGACY], (LEGACY,)
+
+
+def _answered_id(message: Entry) -> str:
+    if message.get("role") == "function" and (name := string_at(message, "name")):
+        return legacy_id(original_name(name))
+    return string_at(message, "tool_call_id") or string_at(message, "toolCallId") or ""

@@ -1,0 +1,115 @@
+"""The Responses API's output items: which are calls for the app to run, and a denied one's stand-in."""
+
+import json
+from typing import Any
+
+from npamp_guard.core.prompt import ToolCall
+from npamp_guard.protocols.models.checker import (
+    Refusal,
+    ToolCallChecker,
+    arguments_text,
+    function_call,
+)
+from npamp_guard.protocols.models.requests import devui_entity, offered_tools, string_at
+from npamp_guard.protocols.models.shapes import members, string
+
+type Item = dict[str, Any]
+
+FUNCTION = "function_call"
+CUSTOM = "custom_tool_call"
+APPROVAL = "mcp_approval_request"
+
+# The kinds that have a name to change, and the key of their arguments.
+NAMED = {FUNCTION: "arguments", CUSTOM: "input"}
+
+_HOSTED = frozenset(
+    {
+        "azure_ai_search_call",
+        "clock_call",
+        "code_interpreter_call",
+        "file_search_call",
+        "image_generation_call",
+        "mcp_call",
+        "web_search_call",
+    }
+)
+_ALWAYS_LOCAL = frozenset({APPROVAL, "apply_patch_call", "computer_call", "local_shell_call"})
+_BOOKKEEPING = frozenset({"type", "id", "call_id", "status", "caller", "created_by", "execution"})
+_KEYS = ("type", "id", "call_id", "name", "arguments", "input", "action", "actions", "operation")
+
+
+def read_item(value: Any) -> Item:
+    item = members(value, *_KEYS, "environment", "execution")
+    string(item.get("type"))
+    return item
+
+
+class Ownership:
+    """Tells the calls that the app would run from those that the server runs."""
+
+    def __init__(self, document: Any, checker: ToolCallChecker) -> None:
+        self._checker = checker
+        self._is_devui = devui_entity(document) is not None
+        shells = [tool for tool in offered_tools(document) if tool.get("type") in ("shell", "local_shell")]
+        self._has_local_shell = not all(map(_in_container, shells))
+        self._has_hosted_shell = any(map(_in_container, shells))
+
+    def is_apps(self, item: Item, *, answered: bool = False) -> bool:
+        """`answered`: the same reply holds the call's output."""
+        kind = string(item.get("type"))
+        if kind in NAMED:
+            name = string(item.get("name"))
+            if self._is_devui or answered:
+                return name in self._checker.offered
+            return not self._checker.is_renamed(name)
+        if kind == "shell_call":
+            # An app that has a local shell may run the call wherever the item says that it belongs.
+            hosted = _in_container(item) or (self._has_hosted_shell and item.get("environment") is None)
+            return self._has_local_shell or not hosted
+        if kind in _ALWAYS_LOCAL:
+            return True
+        by_server = kind in _HOSTED or answered or item.get("execution") == "server"
+        return kind.endswith("_call") and not by_server
+
+
+def _in_container(tool_or_item: Item) -> bool:
+    return (string_at(tool_or_item, "environment", "type") or "").startswith("container")
+
+
+def call_id_of(item: Item) -> str:
+    if item["type"] == APPROVAL:
+        # The app's answer to the stand-in will say by this id alone what kind of answer the server awaits.
+        return f"{APPROVAL}:{string(item.get('id'))}"
+    return string(item.get("call_id")) or string(item.get("id"))
+
+
+def text_of(item: Item) -> str:
+    """The arguments of a call that has them as text."""
+    return arguments_text(item.get(NAMED.get(item["type"], "arguments")))
+
+
+def call_of(item: Item) -> ToolCall:
+    kind, call_id = item["type"], call_id_of(item)
+    if kind == CUSTOM:
+        return ToolCall(call_id, string(item.get("name")), {"input": text_of(item)})
+    if kind in (FUNCTION, APPROVAL):
+        return function_call(call_id, string(item.get("name")), text_of(item))
+    details = {key: value for key, value in item.items() if key not in _BOOKKEEPING and value is not None}
+    for key in ("action", "operation"):
+        if isinstance(details.get(key), dict) and "actions" not in details:
+            return ToolCall(call_id, kind, details[key])
+    return ToolCall(call_id, kind, details)
+
+
+def stand_in(item: Item, refusal: Refusal) -> Item:
+    """A built-in call has no name to change. It becomes a function call, with itself as the arguments."""
+    if item["type"] in NAMED:
+        return {**item, "name": refusal.name, "call_id": refusal.id}
+    return {
+        "type": FUNCTION,
+        "id": item.get("id") or refusal.id,
+        "call_id": refusal.id,
+        "name": refusal.name,
+        "arguments": json.dumps(item),
+        "status": "completed",
+    }

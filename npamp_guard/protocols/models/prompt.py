@@ -1,0 +1,149 @@
+"""What the requests of all model APIs share: a list of messages, in which calls are paired with results."""
+
+import json
+from abc import ABC, abstractmethod
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar
+
+from npamp_guard.core.prompt import Denial, JsonPath, Message, OfferedTool
+from npamp_guard.protocols.models.checker import DENIED_PREFIX
+from npamp_guard.protocols.models.requests import objects, string_at
+
+type Entry = dict[str, Any]
+
+
+@dataclass(slots=True)
+class Pair:
+    """A call and its result. A request that continues stored history has only the result."""
+
+    id: str
+    call: Entry | None = None  # the object that holds the name
+    asked_in: Entry | None = None  # the entry of the history that holds the call
+    result: Entry | None = None
+    said: Any = None  # the result's content
+    id_is_made_up: bool = False  # by the guard, from the name, because the API has none
+
+    @property
+    def name(self) -> str:
+        return string_at(self.call, "name") or ""
+
+    @property
+    def was_renamed(self) -> bool:
+        return self.name.startswith(DENIED_PREFIX)
+
+
+class JsonPrompt(ABC):
+    """A `Prompt` whose conversation is the array at `HISTORY`."""
+
+    HISTORY: ClassVar[str] = "messages"
+
+    def __init__(self, document: Any) -> None:
+        self.document: Entry = document if isinstance(document, dict) else {}
+
+    @property
+    @abstractmethod
+    def tools(self) -> Sequence[OfferedTool]: ...
+
+    @property
+    def tool_names(self) -> frozenset[str]:
+        return frozenset(tool.name for tool in self.tools)
+
+    @property
+    def continues(self) -> str | None:
+        return None
+
+    @property
+    def settings(self) -> Entry:
+        """What the gate needs of the request. It is kept for as long as the reply lasts, so it is small."""
+        return {"stream": self.document.get("stream")}
+
+    @cached_property
+    def messages(self) -> Sequence[Message]:
+        found = list(self._preamble())
+        for index, entry in enumerate(self._history):
+            if isinstance(entry, dict):
+                found += self._messages_in(entry, (self.HISTORY, index))
+        return found
+
+    def answered_ids(self) -> list[str]:
+        pairs = self._pairs(self._history)
+        return list(dict.fromkeys(pair.id for pair in pairs if pair.result or pair.was_renamed))
+
+    def with_denials(self, denials: Mapping[str, Denial]) -> Any | None:
+        if not denials or not self._history:
+            return None
+        history = _copy(self._history)
+        pairs = [pair for pair in self._pairs(history) if pair.id in denials]
+        uses = Counter(pair.id for pair in pairs)
+        additions: dict[int, list[Entry]] = defaultdict(list)  # by the identity of the entry that they follow
+        for pair in pairs:
+            if _was_denied(pair, denials[pair.id], id_is_shared=uses[pair.id] > 1):
+                additions[id(pair.result or pair.asked_in)] += self._explain(pair, denials[pair.id])
+        history = [each for entry in history for each in (entry, *additions.get(id(entry), ()))]
+        history = self._tidied(history, denials)
+        return None if history == self._history else {**self.document, self.HISTORY: history}
+
+    def _preamble(self) -> Iterator[Message]:
+        """What the model reads before the history, such as a system prompt."""
+        yield from ()
+
+    @abstractmethod
+    def _messages_in(self, entry: Entry, path: JsonPath) -> Iterator[Message]: ...
+
+    @abstractmethod
+    def _halves(self, entry: Entry) -> Iterator[Pair]:
+        """Each call and each result in one entry of the history."""
+
+    @abstractmethod
+    def _explain(self, pair: Pair, denial: Denial) -> list[Entry]:
+        """Give the call its name back and the reason as its result. Returns entries to add after it."""
+
+    def _tidied(self, history: list[Any], denials: Mapping[str, Denial]) -> list[Any]:
+        return history
+
+    @property
+    def _history(self) -> list[Any]:
+        history = self.document.get(self.HISTORY)
+        return history if isinstance(history, list) else []
+
+    def _pairs(self, history: list[Any]) -> list[Pair]:
+        """Each result is paired with the oldest unanswered call of its id."""
+        pairs = []
+        waiting: dict[str, deque[Pair]] = defaultdict(deque)
+        for half in (half for entry in objects(history) for half in self._halves(entry)):
+            if half.result is not None and waiting[half.id]:
+                asked = waiting[half.id].popleft()
+                asked.result, asked.said = half.result, half.said
+                continue
+            pairs.append(half)
+            if half.result is None:
+                waiting[half.id].append(half)
+        return pairs
+
+
+def original_name(name: str) -> str:
+    while name.startswith(DENIED_PREFIX):
+        name = name.removeprefix(DENIED_PREFIX)
+    return name
+
+
+def _was_denied(pair: Pair, denial: Denial, *, id_is_shared: bool) -> bool:
+    """Models reuse ids, and the true result of an allowed call must never be replaced."""
+    if pair.was_renamed:
+        return original_name(pair.name) == original_name(denial.name)
+    if pair.result is None or pair.name not in ("", denial.name):
+        return False
+    if not id_is_shared and not pair.id_is_made_up:
+        return True
+    said = json.dumps(pair.said)
+    return DENIED_PREFIX in said or said.startswith('"Error: Function failed')
+
+
+def _copy(value: Any) -> Any:
+    """Of the containers only: a long history is mostly strings, which can be shared."""
+    if isinstance(value, dict):
+        return {key: _copy(member) for key, member in value.items()}
+    return [_copy(item) for item in value] if isinstance(value, list) else value

@@ -1,0 +1,62 @@
+"""What the requests of all model and agent APIs have in common: tools on offer, and an invocation."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from npamp_guard.core.calls import Call, Effect, EffectSource
+from npamp_guard.core.prompt import OfferedTool
+from npamp_guard.formats.strict_json import require_exact_keys
+
+_TOOL_KEYS = ("type", "name", "function", "custom", "tools", "server_url")
+
+
+def objects(value: Any) -> list[dict[str, Any]]:
+    """The objects in what should be an array of them. A server rejects the rest, or ignores it."""
+    return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
+
+
+def string_at(value: Any, *keys: str) -> str | None:
+    for key in keys:
+        value = value.get(key) if isinstance(value, dict) else None
+    return value if isinstance(value, str) and value else None
+
+
+def offered_tools(document: Any) -> Iterator[dict[str, Any]]:
+    """Each tool that a request declares: at its top, in a namespace, or in an item of its input."""
+    if not isinstance(document, dict):
+        return
+    for holder in (document, *objects(document.get("input"))):
+        for tool in objects(holder.get("tools")):
+            require_exact_keys(tool, _TOOL_KEYS)
+            yield tool
+            yield from offered_tools(tool)
+    yield from objects(document.get("functions"))
+
+
+def function_tools(document: Any) -> list[OfferedTool]:
+    """Those of `offered_tools` that have a name."""
+    found = []
+    for tool in offered_tools(document):
+        holders = (tool, tool.get("function"), tool.get("custom"))
+        if named := next((holder for holder in holders if string_at(holder, "name")), None):
+            found.append(OfferedTool(named["name"], string_at(named, "description"), named.get("parameters")))
+    return found
+
+
+def devui_entity(document: Any) -> str | None:
+    return string_at(document, "metadata", "entity_id")
+
+
+def invocation(plain: Call, protocol: str, method: str, document: Any, **details: Any) -> Call:
+    """Running an agent or a model is never less than a non-idempotent write (NPAMP-MAP-MSAGENTFW §5)."""
+    return replace(
+        plain,
+        protocol=protocol,
+        method=method,
+        effect=max(plain.effect, Effect.NON_IDEMPOTENT_WRITE),
+        effect_source=EffectSource.INVOCATION,
+        arguments=document,
+        content=plain.content if document is None else document,
+        **details,
+    )

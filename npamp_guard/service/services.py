@@ -1,0 +1,36 @@
+"""What the two sides of one process share, and how a pipeline is put together from it."""
+
+from dataclasses import dataclass
+
+from npamp_guard.core.calls import Side
+from npamp_guard.core.permit import Route
+from npamp_guard.engine.admission import Admission
+from npamp_guard.engine.judge import Judge, default_agent
+from npamp_guard.engine.pipeline import Pipeline
+from npamp_guard.evidence import Evidence
+from npamp_guard.policy import PolicyFile
+from npamp_guard.protocols.reader import HttpReader
+from npamp_guard.settings.model import Settings
+from npamp_guard.state import Catalogue, Store
+
+
+@dataclass(frozen=True, slots=True)
+class Services:
+    """Only code that starts a process holds this. The engine is given each part that it needs."""
+
+    settings: Settings
+    policies: PolicyFile
+    store: Store
+    catalogue: Catalogue
+    admission: Admission
+    evidence: Evidence
+    run_id: str | None = None
+
+    @property
+    def default_agent(self) -> str:
+        return default_agent(self.settings, self.policies.current)
+
+    def pipeline(self, side: Side, route: Route) -> Pipeline:
+        judge = Judge(side, self.settings, self.policies, self.admission, self.evidence, self.run_id)
+        reader = HttpReader(self.store, self.settings.limits, bridged=side is Side.EGRESS)
+        return Pipeline(judge, self.catalogue, self.store, reader, route)
