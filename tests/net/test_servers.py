@@ -8,8 +8,10 @@ import time
 
 import pytest
 
+from npamp_guard.core.calls import Effect
 from npamp_guard.core.errors import NotDelivered
-from npamp_guard.core.messages import Delivery, Request
+from npamp_guard.core.messages import Request
+from npamp_guard.core.permit import Permit
 from npamp_guard.net.destinations import Destinations, OwnListeners
 from npamp_guard.net.servers import ServerRoute
 from npamp_guard.settings.model import Limits, Outbound
@@ -27,7 +29,8 @@ def route_to(*addresses, trust=None, **limits):
 
 
 async def post(route, port, scheme="http", host="server.test"):
-    return (await route.send(Delivery(Request("POST", scheme, host, port, "/", body=b"x")))).body
+    permit = Permit("http", Effect.NON_IDEMPOTENT_WRITE, "app")
+    return (await route.send(Request("POST", scheme, host, port, "/", body=b"x"), permit)).body
 
 
 @contextlib.contextmanager
