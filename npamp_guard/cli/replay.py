@@ -1,15 +1,17 @@
 import json
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, TextIO
 
 import typer
 
+from npamp_guard.cli.chosen_policy import policy_in_force
 from npamp_guard.cli.log_input import LogArgument, counted, reading
 from npamp_guard.cli.options import ConfigOption, settings_or_defaults
 from npamp_guard.core.text import printable
 from npamp_guard.policy import load_policy
 from npamp_guard.rollout.history import past_calls
+from npamp_guard.rollout.protections import Protection, dropped
 from npamp_guard.rollout.replay import Replayed, Report, replay
 
 EXIT_CHANGES = 1
@@ -24,10 +26,15 @@ def command(
         bool, typer.Option("--strict", help="Exit 1 if a call changes or cannot be judged.")
     ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print a line of JSON for each such call.")] = False,
+    current: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="The policy that it would replace. By default, the one in force."),
+    ] = None,
 ) -> None:
-    """List the decisions in an audit log that another policy would change. Nothing is run."""
+    """List the decisions in an audit log that another policy would change, and the protections it drops."""
     settings = settings_or_defaults(config)
     tried = load_policy(policy, home=settings.home, cwd=settings.cwd, dry_run=True)
+    in_force = policy_in_force(current, config, settings)
     report = Report()
     with reading(log or settings.audit_path, "Replaying") as (reader, bar):
         for result in replay(tried, past_calls(reader.records())):
@@ -36,6 +43,7 @@ def command(
                 bar.print(_as_json(result))
     if not as_json:
         _print_rows(report)
+    _print_dropped(dropped(in_force, tried) if in_force else [], sys.stderr if as_json else sys.stdout)
     same = report.total - report.changed - report.unjudged
     print(
         f"{counted(report.total, 'call')}: {report.changed:,} would change, {same:,} would not,"
@@ -44,6 +52,13 @@ def command(
     )
     if strict and same < report.total:
         raise typer.Exit(EXIT_CHANGES)
+
+
+def _print_dropped(protections: list[Protection], to: TextIO) -> None:
+    if protections:
+        print(f"Drops {counted(len(protections), 'protection')} of the policy in force:", file=to)
+    for protection in protections:
+        print(printable(f"  {protection.place}  {protection}", 1000), file=to)
 
 
 def _as_json(result: Replayed) -> str:

@@ -2,26 +2,30 @@
 
 import json
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from http import HTTPMethod
 from typing import NamedTuple
 
 from npamp_guard.core.calls import Effect, Uninspectable
+from npamp_guard.policy.document.writing import written
 from npamp_guard.rollout.habits import Habits, Kind
+from npamp_guard.rollout.kept import Kept
 from npamp_guard.rollout.patterns import is_plain
+from npamp_guard.rollout.protections import EXTENSION
 
 _HEAD = """\
 ---
 ward: "1.0"
 name: Learnt policy
 description: Allows what the app was seen to do, and nothing else.
----
+{agent}---
 
 # WARD.md
 
 `npamp-guard learn` wrote this from {calls}, made between {first} and {last} UTC.
 It allows whatever those calls did, good or bad, so read it before you enforce it.
 """
+_LEARNT = ("Capabilities", EXTENSION, "Network", "Filesystem")
 _WAIVER_KEYS = {Uninspectable.WEBSOCKET: "websockets", Uninspectable.MODEL_REPLIES: "model_replies"}
 
 
@@ -30,6 +34,7 @@ class _Group(NamedTuple):
     protocol: str | None  # none for a tool, which a model may ask for on any API
     effect: Effect
     agent: str | None
+    asks: bool
 
 
 def draft(habits: Habits) -> str:
@@ -37,21 +42,47 @@ def draft(habits: Habits) -> str:
     for kind, count in habits.kinds.items():
         kinds[kind._replace(server=habits.addresses.final(kind.server))] += count
     when = (time[:16].replace("T", " ") for time in (habits.first, habits.last))
-    parts = [_HEAD.format(calls=_calls(kinds.total()), first=next(when), last=next(when))]
-    if habits.refused:
-        parts.append(f"Left out, because they were refused at the time: {habits.refused:,}.\n")
-    if habits.unwritable:
-        parts.append(f"Left out, because no pattern can spell their names: {habits.unwritable:,}.\n")
-    parts += [_section("Capabilities", _capabilities(kinds)), _section("X-Effects", _effects(habits, kinds))]
+    kept = habits.kept
+    agent = f"agent: {_quoted(kept.policy.agent)}\n" if kept.policy and kept.policy.agent else ""
+    parts = [_HEAD.format(agent=agent, calls=_calls(kinds.total()), first=next(when), last=next(when))]
+    if kept.policy:
+        parts.append(
+            "It keeps the deny rules, approvals, limits and other sections of the policy in force.\n"
+        )
+    left_out = {
+        "they were refused at the time": habits.refused,
+        "a deny rule that is kept refuses them": habits.still_denied,
+        "no pattern can spell their names": habits.unwritable,
+    }
+    parts += (f"Left out, because {why}: {count:,}.\n" for why, count in left_out.items() if count)
+    parts += [
+        _section("Capabilities", _capabilities(kinds, kept)),
+        _section(EXTENSION, _effects(habits, kinds)),
+    ]
     if habits.without_arguments:
         parts.append(
-            f"There are no Network and Filesystem sections, because the arguments of"
+            f"Network and Filesystem rules were not learnt, because the arguments of"
             f" {_calls(habits.without_arguments)}\nare not in the log, or cannot be followed."
             " To learn their URLs and paths, observe with `--record-arguments`.\n"
         )
+        if "Network" in kept.titles:
+            allowed = [*kept.items("Network", "allow"), *_url_entries(habits, habits.new_urls)]
+            parts.append(
+                _section("Network", [*_listed("allow", allowed), *kept.lines("Network", but=["allow"])])
+            )
+        if "Filesystem" in kept.titles:
+            parts.append(_section("Filesystem", kept.lines("Filesystem")))
     else:
-        parts += [_section("Network", _network(habits)), _section("Filesystem", _filesystem(habits))]
+        parts.append(_allow_list("Network", _url_entries(habits, habits.urls), kept))
+        parts.append(_allow_list("Filesystem", _path_entries(habits), kept))
+    parts += (_section(title, kept.lines(title)) for title in kept.titles if title not in _LEARNT)
     return "\n".join(parts)
+
+
+def _allow_list(title: str, entries: list[str], kept: Kept) -> str:
+    return _section(
+        title, [*_listed("allow", entries), *kept.lines(title, but=["allow", "default"]), "default: deny"]
+    )
 
 
 def _section(title: str, lines: Iterable[str]) -> str:
@@ -70,13 +101,13 @@ def _calls(count: int) -> str:
     return f"{count:,} call{'s' * (count > 1)}"
 
 
-def _capabilities(kinds: Counter[Kind]) -> Iterator[str]:
+def _capabilities(kinds: Counter[Kind], kept: Kept) -> Iterator[str]:
     tools: defaultdict[str, list[Kind]] = defaultdict(list)
     for kind in kinds:
-        if kind.is_tool:
+        if kind.is_tool and not kind.standing.held_by_name:
             tools[kind.name.casefold()].append(kind)
     allowed: list[str] = []
-    held: list[str] = []
+    held = kept.items("Capabilities", "requireApproval")
     for _, seen in sorted(tools.items()):
         worst = max(seen, key=lambda kind: (kind.effect, not kind.unlabelled))
         what = "unlabelled: nothing says what it does" if worst.unlabelled else worst.effect
@@ -86,6 +117,7 @@ def _capabilities(kinds: Counter[Kind]) -> Iterator[str]:
     if held:
         yield "# A person decides on each of these calls. To stop asking, move the tool to `allow` or `deny`."
     yield from _listed("requireApproval", held)
+    yield from kept.lines("Capabilities", but=["allow", "requireApproval", "default"])
     yield "default: deny"
 
 
@@ -97,37 +129,54 @@ def _effects(habits: Habits, kinds: Counter[Kind]) -> Iterator[str]:
         for kind in kinds
         if kind.relabelled
     }
-    if labels:
-        yield from ("", "# Kept from the policy that was in force.", *_listed("labels", sorted(labels)))
-    yield from ("", *_listed("rules", list(_rules(kinds))))
-    if habits.unread:
-        yield from ("", "# The guard cannot read this traffic. Take these out to refuse it.", "waivers:")
+    kept = habits.kept
+    if entries := [*kept.items(EXTENSION, "labels"), *sorted(labels)]:
+        yield from ("", "# Kept from the policy that was in force.", *_listed("labels", entries))
+    yield from ("", *_listed("rules", [*kept.rules(), *_rules(kinds, kept.rule_ids())]))
+    yield from kept.lines(EXTENSION, but=[*map(str, Effect), "labels", "rules", "waivers"])
+    if waivers := _waivers(habits):
+        yield from ("", "# This passes unchecked. Take an entry out to refuse it.", "waivers:")
+        yield from (f"  {key}: {value}" for key, value in waivers.items())
+
+
+def _waivers(habits: Habits) -> dict[str, str]:
+    """Those for traffic that cannot be read are learnt. The others are kept."""
+    given = habits.kept.field(EXTENSION, "waivers")
+    members = given.members() if given else {}
+    waivers = {
+        key: written(each, as_yaml=True) for key, each in members.items() if key not in _WAIVER_KEYS.values()
+    }
     for uninspectable, key in _WAIVER_KEYS.items():
         if urls := {habits.addresses.final(url) for kind, url in habits.unread if kind is uninspectable}:
-            yield f"  {key}: [{', '.join(map(_quoted, sorted(urls)))}]"
+            waivers[key] = f"[{', '.join(map(_quoted, sorted(urls)))}]"
+    return waivers
 
 
 def _group(kind: Kind, agent: str | None) -> _Group:
-    return _Group(kind.server, None if kind.is_tool else kind.protocol, kind.effect, agent)
+    asks = kind.standing.asks or (kind.effect is Effect.DESTRUCTIVE and not kind.is_tool)
+    return _Group(kind.server, None if kind.is_tool else kind.protocol, kind.effect, agent, asks)
 
 
-def _rules(kinds: Counter[Kind]) -> Iterator[str]:
+def _rules(kinds: Counter[Kind], taken_ids: set[str]) -> Iterator[str]:
     several_agents = len({kind.agent for kind in kinds}) > 1
     groups: defaultdict[_Group, Counter[str]] = defaultdict(Counter)
     for kind, count in kinds.items():
         agent = kind.agent if several_agents and is_plain(kind.agent) else None
         if kind.is_tool and kind.effect is Effect.DESTRUCTIVE:
             kind = kind._replace(server="")  # whoever approves a call sees its server
-        groups[_group(kind, agent)][kind.name] += count
-    ids: Counter[str] = Counter()
+        if not kind.standing.conditional:
+            groups[_group(kind, agent)][kind.name] += count
+    ids = set(taken_ids)
     for group, names in sorted(groups.items(), key=lambda item: str(item[0])):
         name = f"{group.protocol or 'tools'}-{group.effect}".replace("_", "-")
-        ids[name] += 1
-        asks = group.effect is Effect.DESTRUCTIVE and group.protocol is not None
-        note = "; Capabilities asks a person" if group.effect is Effect.DESTRUCTIVE and not asks else ""
-        yield f"- id: {name}{f'-{ids[name]}' * (ids[name] > 1)}   # {_calls(names.total())}{note}"
+        name = next(
+            each for each in (name, *(f"{name}-{n}" for n in range(2, len(ids) + 2))) if each not in ids
+        )
+        ids.add(name)
+        note = "; Capabilities asks a person" if group.effect is Effect.DESTRUCTIVE and not group.asks else ""
+        yield f"- id: {name}   # {_calls(names.total())}{note}"
         yield f"  match: {_match(group, sorted(names))}"
-        yield f"  decision: {'require_approval' if asks else 'allow'}"
+        yield f"  decision: {'require_approval' if group.asks else 'allow'}"
 
 
 def _match(group: _Group, names: list[str], *, with_effect: bool = True) -> str:
@@ -141,28 +190,27 @@ def _match(group: _Group, names: list[str], *, with_effect: bool = True) -> str:
     return "{" + ", ".join(f"{key}: {value}" for key, value in fields.items() if value) + "}"
 
 
-def _network(habits: Habits) -> Iterator[str]:
+def _url_entries(habits: Habits, seen: Mapping[str, set[str]]) -> list[str]:
     urls: defaultdict[str, set[str]] = defaultdict(set)
-    for pattern, methods in habits.urls.items():
+    for pattern, methods in seen.items():
         urls[habits.addresses.final(pattern)] |= methods
     entries = []
     for pattern, methods in sorted(urls.items()):
         entries.append(f"- url: {_quoted(pattern)}")
         if methods <= set(HTTPMethod):  # WARD cannot name any other
             entries.append(f"  methods: [{', '.join(sorted(methods))}]")
-    yield from (*_listed("allow", entries), "default: deny")
+    return entries
 
 
-def _filesystem(habits: Habits) -> Iterator[str]:
+def _path_entries(habits: Habits) -> list[str]:
     def portable(pattern: str) -> str:
         for folder, mark in ((habits.anchors.cwd, "."), (habits.anchors.home, "~")):
             if folder != "/" and (pattern + "/").startswith(folder + "/"):
                 return mark + pattern[len(folder) :]
         return pattern
 
-    entries = [
+    return [
         f"- {operation}: {_quoted(portable(pattern))}"
         for operation, files in sorted(habits.files.items())
         for pattern in files.patterns()
     ]
-    yield from (*_listed("allow", entries), "default: deny")

@@ -10,6 +10,7 @@ from npamp_guard.policy import Policy
 from npamp_guard.policy.footprint import Operation
 from npamp_guard.policy.paths import Anchors
 from npamp_guard.rollout.history import PastCall
+from npamp_guard.rollout.kept import Kept, Standing
 from npamp_guard.rollout.limits import MAX_KINDS
 from npamp_guard.rollout.patterns import Addresses, Files, is_plain
 
@@ -26,18 +27,22 @@ class Kind(NamedTuple):
     name: str  # the tool, or else the method
     effect: Effect
     unlabelled: bool  # destructive only because nobody has said what it does
-    relabelled: bool  # the effect is the word of the policy that was in force
+    relabelled: bool  # by a label that was in force at the time, and is not among those that are kept
+    standing: Standing
 
 
 @dataclass(slots=True)
 class Habits:
     anchors: Anchors
+    kept: Kept
     kinds: Counter[Kind] = field(default_factory=Counter)
     addresses: Addresses = field(default_factory=Addresses)
     urls: defaultdict[str, set[str]] = field(default_factory=lambda: defaultdict(set))  # pattern → methods
+    new_urls: defaultdict[str, set[str]] = field(default_factory=lambda: defaultdict(set))  # on no allow list
     files: defaultdict[Operation, Files] = field(default_factory=lambda: defaultdict(Files))
     unread: set[tuple[Uninspectable, str]] = field(default_factory=set)
     refused: int = 0  # and so no habit
+    still_denied: int = 0  # by a deny rule that the draft keeps
     unwritable: int = 0  # by a name or URL that no pattern can spell
     without_arguments: int = 0
     first: str = ""
@@ -51,27 +56,39 @@ class Habits:
         if not past.ran:
             self.refused += 1
             return
-        kind = self._kind_of(past)
+        standing = self.kept.standing(past.call)
+        if standing.denied:
+            self.still_denied += 1
+            return
+        kind = self._kind_of(past, standing)
         if kind is None:
             self.unwritable += 1
             return
         self.kinds[kind] += 1
         self.first, self.last = self.first or past.record["time"], past.record["time"]
         self._note_reach(past)
+        if (
+            standing.off_the_list
+            and (pattern := self.addresses.pattern_for(past.call.url))
+            and past.call.http_method
+        ):
+            self.new_urls[pattern].add(past.call.http_method.upper())
         if len(self.kinds) + len(self.urls) + sum(map(len, self.files.values())) > MAX_KINDS:
             raise InputError(
                 f"the log holds more than {MAX_KINDS:,} kinds of call, too many for a policy that a person"
                 " can read. Learn from one agent, with --agent"
             )
 
-    def _kind_of(self, past: PastCall) -> Kind | None:
+    def _kind_of(self, past: PastCall, standing: Standing) -> Kind | None:
         call = past.call
         name = call.method if call.tool is None else call.tool
         server = self.addresses.pattern_for(call.server) if call.server else ""
         if server is None or not is_plain(name) or not past.lacks.isdisjoint(("tool", "method")):
             return None
         effect = Effect[past.record["effect"].upper()]
-        natural = self._neutral.decide(replace(call, claimed=None, unlabeled=False)).effect
+        natural = (
+            (self.kept.policy or self._neutral).decide(replace(call, claimed=None, unlabeled=False)).effect
+        )
         built_in = call.origin is Origin.MODEL and self._neutral.toolbox.named(name).effect is not None
         unlabelled = (
             call.effect_source in (EffectSource.UNANNOTATED, EffectSource.UNLISTED, EffectSource.UNKNOWN)
@@ -86,6 +103,7 @@ class Habits:
             effect,
             unlabelled and effect is Effect.DESTRUCTIVE,
             effect < natural,
+            standing,
         )
 
     def _note_reach(self, past: PastCall) -> None:
@@ -99,7 +117,7 @@ class Habits:
         self._note_arguments(call, recorded="arguments" not in past.record.get("omitted", ()))
 
     def _note_arguments(self, call: Call, *, recorded: bool) -> None:
-        footprint = self._neutral.footprint(call)
+        footprint = (self.kept.policy or self._neutral).footprint(call)
         if footprint is None:
             return
         self.without_arguments += not recorded or footprint.unreadable is not None

@@ -32,7 +32,7 @@ def test_observe_learn_enforce_replay(lab, recording):
     learnt = lab.folder / "learnt.md"
     assert lab.cli("learn", "--output", learnt).returncode == 0
     assert lab.cli("check", "--strict", learnt).returncode == 0
-    assert ("## Filesystem" in learnt.read_text()) is bool(recording)
+    assert ("docs/a.txt" in learnt.read_text()) is bool(recording)
     log = lab.folder / ".npamp-guard" / "audit.jsonl"
     for file in log.parent.glob("audit*"):
         file.unlink()
@@ -42,6 +42,9 @@ def test_observe_learn_enforce_replay(lab, recording):
     notes.ran.clear()
     refused, _ = run(call("delete_note", name="plan"), "--policy", learnt)
     assert "Refused by npamp-guard" in refused["text"] and notes.ran == []
+
+    stolen, _ = run(call("FileRead", path="~/.ssh/id_rsa"), "--policy", learnt)
+    assert "rule filesystem.deny" in stolen["text"]
 
     edited = lab.folder / "edited.md"
     edited.write_text(learnt.read_text().replace("requireApproval: []", "deny: [add_note]"))
