@@ -4,9 +4,10 @@
 BIN := .venv/bin
 PIP_INSTALL := -m pip install -qq --disable-pip-version-check
 CONFORMANCE := @modelcontextprotocol/conformance@0.2.0-alpha.12
+NODE_SERVERS := $(foreach name,filesystem everything,@modelcontextprotocol/server-$(name)@2026.8.31)
 RELEASE := 29a8612
 
-.PHONY: demo test lint bench released old-maf conformance-suite
+.PHONY: demo test lint bench released old-maf servers conformance-suite
 
 demo: .venv/has-demo
 	@$(BIN)/npamp-guard demo
@@ -30,9 +31,10 @@ bench: .venv/has-dev .venv-bench/has-fastmcp
 # Optional installs. The tests that need one are skipped without it.
 released: build/released/has-source
 old-maf: .venv-old/has-maf
+servers: .venv-servers/has-servers
 conformance-suite: build/conformance/has-suite
 
-.venv/bin/python .venv-old/bin/python .venv-bench/bin/python:
+.venv/bin/python .venv-old/bin/python .venv-servers/bin/python .venv-bench/bin/python:
 	@python=$$(sh scripts/find-python) && echo "Making $(@:/bin/python=) with $$python" && \
 	    "$$python" -m venv --clear $(@:/bin/python=)
 
@@ -44,6 +46,12 @@ conformance-suite: build/conformance/has-suite
 
 .venv-old/has-maf: tests/harness/old-maf.txt | .venv-old/bin/python
 	.venv-old/bin/python $(PIP_INSTALL) --requirement $<
+	@touch $@
+
+# MCP's reference stdio servers.
+.venv-servers/has-servers: Makefile | .venv-servers/bin/python
+	.venv-servers/bin/python $(PIP_INSTALL) mcp-server-git==2026.10.19
+	npm install --no-save --no-audit --no-fund --loglevel error --prefix $(@D) $(NODE_SERVERS)
 	@touch $@
 
 .venv-bench/has-fastmcp: | .venv-bench/bin/python

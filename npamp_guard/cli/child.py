@@ -6,28 +6,24 @@ import logging
 import os
 import signal
 import subprocess
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from npamp_guard.app_side.relay import KILL_AFTER_SECONDS, NOT_EXECUTABLE, NOT_FOUND
+from npamp_guard.app_side.run_file import PROXY_VARIABLES
 from npamp_guard.net.trust import ROOT_VARIABLES
 
 log = logging.getLogger(__name__)
-
-PROXY_VARIABLES = ("http_proxy", "https_proxy", "all_proxy", "ws_proxy", "wss_proxy")
-KILL_AFTER_SECONDS = 3
-NOT_FOUND, NOT_EXECUTABLE = 127, 126  # as shells report them
 
 _FROM_THE_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
 _PASSED_ON = (*_FROM_THE_KEYBOARD, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 
 
-def proxied_environment(inherited: Mapping[str, str], proxy_url: str, roots: Path) -> dict[str, str]:
-    """Clients differ in which case wins, and any `NO_PROXY` entry is a way around the guard."""
-    replaced = (*PROXY_VARIABLES, "no_proxy")
-    environment = {name: value for name, value in inherited.items() if name.lower() not in replaced}
-    environment |= {spelling: proxy_url for name in PROXY_VARIABLES for spelling in (name, name.upper())}
-    return environment | dict.fromkeys(ROOT_VARIABLES, str(roots)) | {"NODE_USE_ENV_PROXY": "1"}
+def proxy_variables(proxy_url: str, roots: Path) -> dict[str, str]:
+    """Those that send a program's traffic to the guard, and have it trust the guard's certificates."""
+    proxies = {spelling: proxy_url for name in PROXY_VARIABLES for spelling in (name, name.upper())}
+    return proxies | dict.fromkeys(ROOT_VARIABLES, str(roots)) | {"NODE_USE_ENV_PROXY": "1"}
 
 
 def _has_the_keyboard() -> bool:

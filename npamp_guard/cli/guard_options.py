@@ -1,14 +1,17 @@
-"""The options of the commands that start a guard, and the log that they write to standard error."""
+"""The options of the commands that start a guard, and the log that they write to standard error.
+
+The guard's own modules are imported late, since `stdio` under `run` needs only the options.
+"""
 
 import logging
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from npamp_guard.policy import mask_secrets
-from npamp_guard.settings.model import Console, Settings
+if TYPE_CHECKING:
+    from npamp_guard.settings.model import Settings
 
 PolicyOption = Annotated[
     Path | None,
@@ -29,8 +32,10 @@ WRAPS_A_COMMAND = {"allow_interspersed_args": False}
 
 
 def with_flags(
-    settings: Settings, *, observe: bool, console: bool = False, record_arguments: bool
-) -> Settings:
+    settings: "Settings", *, observe: bool, console: bool = False, record_arguments: bool
+) -> "Settings":
+    from npamp_guard.settings.model import Console
+
     record = settings.record.model_copy(update={"arguments": settings.record.arguments or record_arguments})
     return settings.model_copy(
         update={
@@ -42,12 +47,18 @@ def with_flags(
 
 
 class _Formatter(logging.Formatter):
+    def __init__(self) -> None:
+        from npamp_guard.policy import mask_secrets
+
+        super().__init__()
+        self._mask = mask_secrets
+
     def formatMessage(self, record: logging.LogRecord) -> str:
         level = "" if record.levelno < logging.WARNING else f"{record.levelname.lower()}: "
         return f"npamp-guard: {level}{record.message}"
 
     def format(self, record: logging.LogRecord) -> str:
-        return str(mask_secrets(super().format(record)))
+        return str(self._mask(super().format(record)))
 
 
 def log_to_stderr(level: int) -> None:

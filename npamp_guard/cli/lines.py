@@ -7,9 +7,9 @@ import threading
 from concurrent.futures import CancelledError
 from typing import IO
 
+from npamp_guard.app_side.lines import read_lines, write_line
 from npamp_guard.core.errors import SocketClosed
 from npamp_guard.core.messages import SocketMessage
-from npamp_guard.protocols.mcp.oversize import SAMPLE_BYTES
 
 _NORMAL, _BROKEN = 1000, 1006
 
@@ -32,11 +32,9 @@ class LineSocket:
 
     async def send(self, message: SocketMessage) -> None:
         data = message.data.encode() if isinstance(message.data, str) else message.data
-        # Within JSON a carriage return is white space, but Python's readers end a line there.
-        line = data.replace(b"\r", b" ") + b"\n"
         try:
             async with self._writing:
-                await asyncio.to_thread(self._write, line)
+                await asyncio.to_thread(write_line, self._outgoing, data)
         except (OSError, ValueError):
             raise SocketClosed(_BROKEN) from None
 
@@ -47,26 +45,12 @@ class LineSocket:
         with contextlib.suppress(OSError):
             self._outgoing.close()
 
-    def _write(self, line: bytes) -> None:
-        self._outgoing.write(line)
-        self._outgoing.flush()
-
     def _read(self, reader: IO[bytes], loop: asyncio.AbstractEventLoop) -> None:
         def deliver(message: SocketMessage | None) -> None:
             asyncio.run_coroutine_threadsafe(self._lines.put(message), loop).result()
 
         with contextlib.suppress(RuntimeError, CancelledError):  # the loop has ended
             with contextlib.suppress(OSError):
-                while line := reader.readline(self._limit + 2):
-                    if len(message := line.rstrip(b"\r\n")) > self._limit:
-                        deliver(SocketMessage(_two_ends(line, reader), oversize=True))
-                    elif message.strip():
-                        deliver(SocketMessage(message))
+                for line in read_lines(reader, self._limit):
+                    deliver(SocketMessage(line.data, oversize=line.oversize))
             deliver(None)
-
-
-def _two_ends(start: bytes, reader: IO[bytes]) -> bytes:
-    tail = start[-SAMPLE_BYTES:]
-    while not tail.endswith(b"\n") and (more := reader.readline(1 << 20)):
-        tail = (tail + more)[-SAMPLE_BYTES:]
-    return start[:SAMPLE_BYTES] + tail

@@ -1,12 +1,12 @@
 """What several commands share: the `-c` option, and where things are when it is not given."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from npamp_guard.settings.load import load_settings
-from npamp_guard.settings.model import Settings
+if TYPE_CHECKING:
+    from npamp_guard.settings.model import Settings
 
 ConfigOption = Annotated[
     Path | None,
@@ -14,6 +14,9 @@ ConfigOption = Annotated[
 ]
 
 
-def settings_or_defaults(config: Path | None) -> Settings:
+def settings_or_defaults(config: Path | None) -> "Settings":
     """For commands that read what a guard stored. With no file, that is where `run` keeps it."""
+    from npamp_guard.settings.load import load_settings  # not above: `stdio` under `run` needs neither
+    from npamp_guard.settings.model import Settings
+
     return load_settings(config) if config else Settings(policy=Path("WARD.md"))

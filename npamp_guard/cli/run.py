@@ -9,8 +9,10 @@ from urllib.request import getproxies_environment
 import typer
 from pydantic import ValidationError
 
+from npamp_guard.app_side.install import install
+from npamp_guard.app_side.run_file import FILE_NAME, Run
 from npamp_guard.cli import guard_options as options
-from npamp_guard.cli.child import Child, proxied_environment
+from npamp_guard.cli.child import Child, proxy_variables
 from npamp_guard.cli.options import ConfigOption
 from npamp_guard.cli.tally import Tally
 from npamp_guard.core.errors import InputError
@@ -21,6 +23,7 @@ from npamp_guard.service import embedded
 from npamp_guard.service.basics import chosen_settings, open_services
 from npamp_guard.service.guard import Guard, open_guard
 from npamp_guard.service.peer_file import PeerFile
+from npamp_guard.service.stdio_servers import StdioServers
 from npamp_guard.settings.model import Ingress, Outbound, Settings
 from npamp_guard.settings.values import Address
 
@@ -89,20 +92,35 @@ async def _run(settings: Settings, app: list[str], config: Path | None, paired: 
     async with open_services(settings, run_id=run_id, terminate=child.terminate) as services:
         services.evidence.subscribe(tally)
         launcher.embed(settings.folder)
-        async with (
-            open_guard(
-                services, PeerFile(config, settings) if config else None, loopback_pair=paired
-            ) as guard,
-            embedded.listening(guard, credentials),
-        ):
-            roots = trust.write_bundle(guard.scratch / "roots.pem", settings.folder / trust.CA_CERTIFICATE)
-            environment = proxied_environment(os.environ, _proxy_url(guard, credentials), roots)
-            if (status := child.start(app, env=environment)) is not None:
-                return status
-            embedded.tune_process()
-            status = await child.status()
-        tally.summarise(services.evidence.path)
+        peers = PeerFile(config, settings) if config else None
+        async with open_guard(services, peers, loopback_pair=paired) as guard:
+            assert guard.sides.ingress is not None
+            servers = StdioServers(guard.sides.ingress.pipeline, lambda: services.default_agent)
+            async with embedded.listening(guard, credentials, handler=servers):
+                environment = _app_environment(guard, _proxy_url(guard, credentials), servers.token)
+                if (status := child.start(app, env=environment)) is not None:
+                    return status
+                embedded.tune_process()
+                status = await child.status()
+        tally.summarise(services.evidence.path, status)
     return status
+
+
+def _app_environment(guard: Guard, proxy_url: str, token: str) -> dict[str, str]:
+    """Every file that it names is in one folder, which holds nothing that the app may not read."""
+    settings, folder = guard.services.settings, guard.scratch / "app"
+    folder.mkdir()
+    roots = trust.write_bundle(folder / "roots.pem", settings.folder / trust.CA_CERTIFICATE)
+    run = Run(
+        path=str(folder / FILE_NAME),
+        proxy_url=proxy_url,
+        token=token,
+        variables=proxy_variables(proxy_url, roots),
+        policy=str(settings.policy.resolve()),
+        observe=settings.observe,
+        message_bytes=settings.limits.body_bytes,
+    )
+    return install(run, os.environ)
 
 
 def _proxy_url(guard: Guard, credentials: Credentials) -> str:

@@ -4,11 +4,12 @@ import sys
 from collections import Counter
 from pathlib import Path
 
-from npamp_guard.core.calls import REFERRED
+from npamp_guard.core.calls import MODEL_APIS, REFERRED
 from npamp_guard.core.text import printable
 from npamp_guard.evidence import Record
 
 MAX_LINES = 50  # of refusals, unless every call was asked for
+MAF_ERROR_TURNS = 3  # the default of its `max_consecutive_errors_per_request`
 
 
 def _say(text: str) -> None:
@@ -19,15 +20,16 @@ def _subject(record: Record) -> str:
     return printable(f"{record['protocol']} {record['tool'] or record['method']}", 80)
 
 
+def _line(record: Record) -> str:
+    line = f"{_wording(record)} {_subject(record)} ({record['effect']})"
+    if record["decision"] == "allow":
+        return line
+    return f"{line}: {printable(record['reason'], 300)} [{printable(record['rule'])}]"
+
+
 def print_decision(record: Record) -> None:
-    if record["kind"] != "decision":
-        return
-    line = f"{record['side']} {_wording(record)} {_subject(record)} ({record['effect']})"
-    _say(
-        line
-        if record["decision"] == "allow"
-        else f"{line}: {printable(record['reason'], 300)} [{printable(record['rule'])}]"
-    )
+    if record["kind"] == "decision":
+        _say(f"{record['side']} {_line(record)}")
 
 
 def _wording(record: Record) -> str:
@@ -38,13 +40,36 @@ def _wording(record: Record) -> str:
     return {"allow": "allowed", "deny": "refused", "require_approval": "holds"}[record["decision"]]
 
 
+class _RefusedTurns:
+    """Warns, once, when refusals have come in so many model turns running that MAF gives up on tools."""
+
+    def __init__(self) -> None:
+        self._in_a_row = 0
+        self._refused_in_this_turn = self._warned = False
+
+    def see(self, record: Record, is_refused: bool) -> None:
+        if record["tool"] is not None:
+            self._refused_in_this_turn |= is_refused
+        elif record["protocol"] in MODEL_APIS:
+            self._in_a_row = self._in_a_row + 1 if self._refused_in_this_turn else 0
+            self._refused_in_this_turn = False
+            if self._in_a_row == MAF_ERROR_TURNS and not self._warned:
+                self._warned = True
+                _say(
+                    f"warning: a tool call was refused in {MAF_ERROR_TURNS} model turns in a row. By default "
+                    "MAF now stops calling tools, allowed ones too, and has the model answer without them. "
+                    "Allow those calls, or raise the app's `max_consecutive_errors_per_request`."
+                )
+
+
 class Tally:
-    """Counts each call once, though both sides of this process record it."""
+    """Counts and shows each call once, as one guard's, though both sides of this process record it."""
 
     def __init__(self, *, verbose: bool) -> None:
         self._verbose = verbose
         self._counts: Counter[str] = Counter()
         self._lines = 0
+        self._turns = _RefusedTurns()
 
     def __call__(self, record: Record) -> None:
         if record["kind"] == "outcome" and record["side"] == "ingress":
@@ -61,16 +86,22 @@ class Tally:
         stopped_inbound = wording == "refused" and record.get("origin", "app") != "app"
         if record["side"] == "ingress" or stopped_inbound:
             self._counts[wording] += 1
-        elif wording.startswith("would") and not self._verbose:
+            self._turns.see(record, wording == "refused")
+        elif wording not in ("refused", "holds"):
             return
         if self._verbose or (wording != "allowed" and self._lines < MAX_LINES):
             self._lines += 1
-            print_decision(record)
+            _say(_line(record))
 
-    def summarise(self, audit: Path) -> None:
+    def summarise(self, audit: Path, exit_status: int) -> None:
         counts = self._counts
         would = counts["would refuse"] + counts["would hold"]
         total = counts["allowed"] + counts["refused"] + would
+        if not total and exit_status:
+            _say(
+                f"the app failed, with exit status {exit_status}, and no traffic had come through the guard."
+            )
+            return
         if not total:
             _say(
                 "warning: no traffic came through the guard. If the app made HTTP calls, its client ignores "

@@ -12,6 +12,7 @@ import uvloop
 from npamp_guard.net.credentials import Credentials
 from npamp_guard.proxy import launcher
 from npamp_guard.proxy.addon import Interceptor
+from npamp_guard.proxy.ingress import Handler
 from npamp_guard.service.guard import Guard
 from npamp_guard.service.listeners import listeners_in
 from npamp_guard.settings.values import Address
@@ -46,15 +47,18 @@ def tune_process() -> None:
 
 @contextlib.asynccontextmanager
 async def listening(
-    guard: Guard, credentials: Credentials, *, reuse_port: bool = False
+    guard: Guard, credentials: Credentials, *, reuse_port: bool = False, handler: Handler | None = None
 ) -> AsyncIterator[None]:
-    """On leaving, new connections are refused and calls in flight get `limits.drain_seconds` to finish."""
+    """On leaving, new connections are refused and calls in flight get `limits.drain_seconds` to finish.
+
+    `handler` takes requests in place of the ingress's pipeline.
+    """
     settings = guard.services.settings
     servers: list[asyncio.Server] = []
     interceptor = None
     try:
         if settings.ingress is not None and guard.sides.ingress is not None:
-            interceptor = Interceptor(guard.sides.ingress.pipeline, credentials, settings.limits)
+            interceptor = Interceptor(handler or guard.sides.ingress.pipeline, credentials, settings.limits)
             launcher.install(interceptor)
             guard.chores.add(interceptor.sweep)
             for name, mode, address in listeners_in(settings.ingress):

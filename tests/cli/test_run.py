@@ -9,8 +9,9 @@ import sys
 
 import pytest
 
-from tests.harness import PATIENCE, clean_environment
+from tests.harness import PATIENCE, call, clean_environment, then
 from tests.harness.guards import COMMAND
+from tests.harness.maf import APP
 
 FETCH = "import sys, httpx; print(*(httpx.request(m, sys.argv[1]).status_code for m in ('GET', 'PURGE')))"
 
@@ -94,3 +95,22 @@ def test_a_bad_configuration_names_its_cause(lab, text, said):
     (lab.folder / "guard.yaml").write_text("policy: WARD.md\n" + text)
     finished = lab.cli("serve", "-c", "guard.yaml")
     assert (finished.returncode, said in finished.stderr, "Traceback" in finished.stderr) == (2, True, False)
+
+
+def test_an_app_that_crashes_at_once_is_not_told_to_check_its_proxy(lab):
+    lab.cli("init")
+    said = lab.cli("run", *python("import no_such_module")).stderr
+    assert "ModuleNotFoundError" in said and "exit status 1" in said and "proxy" not in said
+
+
+@pytest.mark.parametrize(("refusals", "stops"), [(2, False), (3, True)])
+def test_it_says_when_refusals_make_maf_stop_calling_tools(lab, refusals, stops):
+    lab.cli("init")
+    model = lab.model()
+    prompt = then(*[call("ShellExec", command="cat ~/.ssh/id_rsa")] * refusals, call("FileRead", path="a"))
+    job = json.dumps({"prompt": prompt, "model_url": model.url})
+    finished = lab.cli("run", "--verbose", "--", sys.executable, "-P", APP, job)
+    assert (model.requests[-1].json.get("tool_choice") == "none") is stops
+    assert ("MAF now stops calling tools" in finished.stderr) is stops
+    assert finished.stderr.count("npamp-guard: refused openai ShellExec") == refusals
+    assert not re.search("(in|e)gress (allowed|refused)", finished.stderr)

@@ -1,0 +1,114 @@
+"""Stands between an app and its stdio server, and passes every message through the run's guard.
+
+    app ──▶ relay ──▶ guard ──▶ relay ──▶ server, and the same way back
+
+The server stays a descendant of the app, so it is inside whatever sandbox the app is in. Each of the two has
+its own connection to the guard, so that one which is slow to read does not stop the other.
+"""
+
+import contextlib
+import os
+import shlex
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from typing import IO
+from urllib.parse import quote
+
+from .connection import APP_PATH, COMMAND_FIELD, NAME_FIELD, SERVER_PATH, SESSION_FIELD, Connection
+from .lines import Line, read_lines, write_line
+from .run_file import FILE_NAME, Run, proxied, read_run
+
+LINGER_SECONDS = 5  # for a server to finish once its input has ended
+KILL_AFTER_SECONDS = 3
+NOT_FOUND, NOT_EXECUTABLE = 127, 126  # as shells report them
+MAX_COMMAND_CHARS = 4000  # that the guard is told, to name the server by
+GUARDED_INPUT = "NPAMP_GUARD_INPUT"  # names the pipe that the server reads
+
+
+def command_line(server: list[str]) -> str:
+    return shlex.join([os.path.basename(server[0]), *server[1:]])
+
+
+def input_is_guarded() -> bool:
+    """Whether this process is the server of a relay, as when a script hides a second wrapper."""
+    return os.environ.get(GUARDED_INPUT) == _pipe_name(0)
+
+
+def relay(run: Run, server: list[str], name: str = "") -> int:
+    """Returns the server's exit status. Without the guard, the server is not started."""
+    session = {SESSION_FIELD: os.urandom(16).hex()}
+    naming = {NAME_FIELD: name, COMMAND_FIELD: command_line(server)[:MAX_COMMAND_CHARS]}
+    try:
+        for_server = Connection(run, SERVER_PATH, session)
+        for_app = Connection(run, APP_PATH, session | {k: quote(os.fsencode(v)) for k, v in naming.items()})
+    except OSError as error:
+        return _failure(f"{server[0]} was not started, as the run's guard cannot be reached: {error}", 1)
+
+    reading, writing = os.pipe()
+    environment = proxied(os.environ, run.variables) | {GUARDED_INPUT: _pipe_name(reading)}
+    try:
+        child = subprocess.Popen(server, stdin=reading, stdout=subprocess.PIPE, env=environment)
+    except OSError as error:
+        status = NOT_FOUND if isinstance(error, FileNotFoundError) else NOT_EXECUTABLE
+        return _failure(f"cannot run {server[0]}: {error.strerror}", status)
+    os.close(reading)
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda received, _: child.send_signal(received))
+
+    def feed_server() -> None:
+        _from_guard(for_server, writing)
+        _end(child)
+
+    # Files of their own: Python cannot exit while a thread holds the lock of sys.stdin.
+    _in_background(_to_guard, os.fdopen(os.dup(0), "rb"), for_app, run.message_bytes)
+    _in_background(_to_guard, child.stdout, for_server, run.message_bytes)
+    _in_background(feed_server)
+    _from_guard(for_app, os.dup(1))
+    for_server.close()
+    return _end(child)
+
+
+def _to_guard(reader: IO[bytes], connection: Connection, limit: int) -> None:
+    with contextlib.suppress(OSError):
+        for line in read_lines(reader, limit):
+            connection.send(line)
+    with contextlib.suppress(OSError):
+        connection.send(Line(b""))
+
+
+def _from_guard(connection: Connection, descriptor: int) -> None:
+    with contextlib.suppress(OSError), os.fdopen(descriptor, "wb") as writer:
+        for message in connection.messages():
+            write_line(writer, message)
+
+
+def _end(child: "subprocess.Popen[bytes]") -> int:
+    for patience, insist in ((LINGER_SECONDS, child.terminate), (KILL_AFTER_SECONDS, child.kill)):
+        try:
+            child.wait(patience)
+        except subprocess.TimeoutExpired:
+            insist()
+    code = child.wait()
+    return 128 - code if code < 0 else code
+
+
+def _pipe_name(descriptor: int) -> str:
+    status = os.fstat(descriptor)
+    return f"{status.st_dev}:{status.st_ino}"
+
+
+def _in_background(work: Callable[..., None], *arguments: object) -> None:
+    threading.Thread(target=work, args=arguments, daemon=True).start()
+
+
+def _failure(message: str, status: int) -> int:
+    print(f"npamp-guard: error: {message}", file=sys.stderr)
+    return status
+
+
+def main() -> None:
+    folder, name, *server = sys.argv
+    sys.exit(relay(read_run(os.path.join(folder, FILE_NAME)), server, name))

@@ -1,0 +1,54 @@
+"""Has the MCP SDK's `stdio_client`, in versions 1 and 2, start the relay in a server's place."""
+
+import errno
+import functools
+import itertools
+import os
+import shutil
+import sys
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from .run_file import FILE_NAME, VARIABLE, Run, read_run
+
+FOLDER = Path(__file__).parents[1]
+
+
+def wrap_servers(sdk: ModuleType) -> None:
+    run, original = read_run(FOLDER / FILE_NAME), sdk.stdio_client
+
+    @functools.wraps(original)
+    def stdio_client(server: Any, *arguments: Any, **options: Any) -> Any:
+        return original(_guarded(server, run), *arguments, **options)
+
+    sdk.stdio_client = stdio_client  # type: ignore[attr-defined]
+
+
+def relay_command(run: Run, server: list[str], name: str = "") -> list[str]:
+    # Isolated, so that neither the server's variables nor the app's packages affect it.
+    return [sys.executable, "-I", "-S", os.path.dirname(run.path), name, *server]
+
+
+def _guarded(server: Any, run: Run) -> Any:
+    """A copy of the SDK's `StdioServerParameters`."""
+    command = [server.command, *server.args]
+    _check_that_it_exists(server)
+    if _is_wrapped_by_hand(command):
+        return server.model_copy(update={"env": {**(server.env or {}), VARIABLE: run.path}})
+    program, *arguments = relay_command(run, command)
+    return server.model_copy(update={"command": program, "args": arguments})
+
+
+def _is_wrapped_by_hand(command: list[str]) -> bool:
+    pairs = itertools.pairwise(os.path.basename(word).replace("_", "-") for word in command)
+    return ("npamp-guard", "stdio") in pairs
+
+
+def _check_that_it_exists(server: Any) -> None:
+    """The relay always starts, but the app expects the error that its own command would have raised."""
+    folders = [""] if "/" in server.command else os.get_exec_path({**os.environ, **(server.env or {})})
+    places = [os.path.join(server.cwd or ".", folder, server.command) for folder in folders]
+    if not any(map(shutil.which, places)):
+        code = errno.EACCES if any(map(os.path.exists, places)) else errno.ENOENT
+        raise OSError(code, os.strerror(code), server.command)
