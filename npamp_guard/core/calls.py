@@ -4,6 +4,8 @@ from dataclasses import dataclass, replace
 from enum import IntEnum, StrEnum
 from typing import Any
 
+from npamp_guard.core.user import NOBODY, User
+
 
 class _Ranked(IntEnum):
     """Ordered from lax to strict, so that `max` picks the stricter. Prints as users write it."""
@@ -126,6 +128,7 @@ class Call:
     uninspectable: Uninspectable | None = None
     agent: str = ""
     caller: str | None = None  # the authenticated name it came under: a peer's or a proxy user's
+    user: User = NOBODY  # from an adapter, whoever the body names; the engine then settles it
     callee: str | None = None  # the agent that it invokes, where the request names one
     model: str | None = None
     claimed: Effect | None = None  # the peer's SafetyLabel
@@ -182,6 +185,7 @@ class TraceFacts:
     streaming: bool = False
     traceparent: object = None  # from the message itself, so of any type
     tracestate: object = None
+    baggage: object = None
     call_id: str | None = None  # of a tool call in a model's reply
     asked_in: str | None = None  # the span of the model's request for this call
     answers: tuple[str, ...] = ()  # the ids of the tool calls whose results are new in a model request

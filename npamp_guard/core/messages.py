@@ -6,7 +6,7 @@ Cancelling its task cancels the call; once it has returned, closing the body or 
 
 import typing
 from collections.abc import Awaitable, Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from npamp_guard.core.calls import Effect, Protocol
 
@@ -27,7 +27,7 @@ def header(headers: Headers, name: bytes) -> str:
 
 
 def without(headers: Headers, *names: bytes) -> Headers:
-    return tuple(field for field in headers if field[0].lower() not in names)
+    return tuple(pair for pair in headers if pair[0].lower() not in names)
 
 
 def end_to_end(fields: Iterable[tuple[bytes, bytes]]) -> Headers:
@@ -35,7 +35,7 @@ def end_to_end(fields: Iterable[tuple[bytes, bytes]]) -> Headers:
     fields = tuple(fields)
     named = {name.strip().encode("latin-1") for name in header(fields, b"connection").lower().split(",")}
     dropped = _HOP_BY_HOP | named
-    return tuple(field for field in fields if field[0].lower() not in dropped)
+    return tuple(pair for pair in fields if pair[0].lower() not in dropped)
 
 
 def media_type(headers: Headers) -> str:
@@ -127,6 +127,8 @@ class Delivery:
     traceparent: str = ""  # the sending guard's span
     tracestate: str = ""
     reverse_base: str | None = None  # inbound: the reverse listener's origin, as the app wrote it
+    user: str = ""  # the sending guard's word for whom the call is for
+    user_token: str = field(default="", repr=False)  # a JWT that is meant for guards, and for no server
 
 
 type Hop = Callable[[Delivery], Awaitable[Response]]

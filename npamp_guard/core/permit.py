@@ -1,7 +1,7 @@
 """Leave to send a request, and the routes that ask for it."""
 
 import typing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from npamp_guard.core.calls import Effect, denial
 from npamp_guard.core.errors import NotDelivered, Refused
@@ -19,6 +19,8 @@ class Permit:
     rpc_method: str | None = None
     traceparent: str = ""
     tracestate: str = ""
+    user: str = ""
+    user_token: str = field(default="", repr=False)
 
     def delivery(self, request: Request) -> Delivery:
         """The request as a peer guard is to get it."""
@@ -30,6 +32,8 @@ class Permit:
             agent=self.agent,
             traceparent=self.traceparent,
             tracestate=self.tracestate,
+            user=self.user,
+            user_token=self.user_token,
         )
 
 

@@ -105,8 +105,11 @@ class Budget:
                 yield replace(meter, charge=replace(meter.charge, slot=key(service), once=True))
         for rate in limits.rates:
             if rate.matches(call):
-                tally = key("rate", self.side, rate.id, call.agent, call.tool and call.tool.casefold())
-                limit = Limit(rate.id, rate.where, "in a minute", tally, window=60)
+                whose, for_whom = self._user_scope(rate.per_user)
+                tally = key(
+                    "rate", self.side, rate.id, call.agent, call.tool and call.tool.casefold(), *whose
+                )
+                limit = Limit(rate.id, rate.where, f"in a minute{for_whom}", tally, window=60)
                 meter = self._meter(limit, 1, rate.per_minute, f"{rate.per_minute} such calls")
                 yield replace(meter, remedy=f"Try again later, or raise the rate at {rate.where}.")
 
@@ -180,15 +183,23 @@ class Budget:
     def _spending(self, spending: SpendingLimit, *what: str, severity: Severity = Severity.MEDIUM) -> Limit:
         window = _WINDOW_SECONDS.get(spending.window)
         whose = (self.call.agent,) if window else (self.session.name, self.session.started)
+        user, for_whom = self._user_scope(spending.per_user)
         return Limit(
             rule=f"spending.{spending.id}",
             where=spending.where,
-            scope=f"in any {spending.window}" if window else "in a session",
-            tally=key("spending", self.side, spending.id, spending.window, *what, *whose),
+            scope=(f"in any {spending.window}" if window else "in a session") + for_whom,
+            tally=key("spending", self.side, spending.id, spending.window, *what, *whose, *user),
             window=window,
             severity=severity,
             on_exceeded=spending.on_exceeded,
         )
+
+    def _user_scope(self, per_user: bool) -> tuple[tuple[str, ...], str]:
+        """What sets a user's tally apart, and how to say so. A mere claim cannot spend a verified user's."""
+        user = self.call.user
+        if not per_user:
+            return (), ""
+        return ("user", user.issuer, user.id), " for one user" if user.id else " for calls that name no user"
 
     def _charge(self, limit: Limit, amount: int, most: int | None) -> Charge:
         if limit.window is None:

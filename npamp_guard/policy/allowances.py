@@ -18,6 +18,7 @@ class RateLimit:
     per_minute: int
     matches: Callable[[Call], bool]
     where: str = ""  # file:line
+    per_user: bool = False  # and for each user
 
 
 class Window(StrEnum):
@@ -52,6 +53,7 @@ class SpendingLimit:
     tools: Mapping[str, ToolBudget] = field(default_factory=dict)  # by case-folded name
     on_exceeded: OnExceeded = OnExceeded.BLOCK
     where: str = ""  # file:line
+    per_user: bool = False
 
     def budget_for(self, tool: str) -> ToolBudget | None:
         return self.tools.get(tool.casefold())

@@ -11,12 +11,15 @@ from npamp_guard.policy.problems import quoted, suggestion
 # Each variable, and the field of `Call` that it comes from.
 VARIABLES = {
     "args": "arguments",
-    **{name: name for name in ("tool", "method", "protocol", "server", "agent", "model", "effect")},
+    **{name: name for name in ("tool", "method", "protocol", "server", "agent", "model", "effect", "user")},
 }
 _TYPE_NAMES = ("int", "uint", "double", "bool", "string", "bytes", "list", "map", "type", "null_type")
 _BOUND_BY_MACRO = re.compile(r"\.\s*(?:all|exists|exists_one|existsOne|map|filter)\s*\(\s*(\w+)\s*,")
 _SELECTED_ARGUMENT = re.compile(r"\bargs\.(\w+)")
 _ARGS_AS_A_WHOLE = re.compile(r"\bargs\b(?!\.\w++\s*+(?!\(|//))")
+_USER_FIELDS = ("id", "verified", "claims")
+_SELECTED_OF_USER = re.compile(r"(?<![\w.])user\b(?:\s*\.\s*(\w+))?")
+_STRING = re.compile(r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'""")
 _FUNCTIONS = """size contains startsWith endsWith matches dyn timestamp duration int uint double bool string
     bytes type getFullYear getMonth getDayOfYear getDayOfMonth getDate getDayOfWeek getHours getMinutes
     getSeconds getMilliseconds""".split()
@@ -47,6 +50,8 @@ class Condition:
                 raise value.error(f"CEL has no function {quoted(name)}; {suggestion(name, _FUNCTIONS)}")
         self._variables = [name for name in self._program.variables() if name in VARIABLES]
         self.reads = frozenset(VARIABLES[name] for name in self._variables)
+        if "user" in self.reads and _reads_claims(value):
+            self.reads |= {"claims"}
         # Handing CEL a value copies it, so it is given only the arguments that the source selects.
         self._selected = None if _ARGS_AS_A_WHOLE.search(source) else set(_SELECTED_ARGUMENT.findall(source))
         self._spellings = set(re.findall(r"""[.'"](\w+)""", source))
@@ -62,7 +67,8 @@ class Condition:
         try:
             result = self._program.execute({name: facts[name] for name in self._variables})
         except KeyError:
-            raise Undecidable("an argument that it needs is missing") from None
+            what = "an argument or a claim" if "claims" in self.reads else "an argument"
+            raise Undecidable(f"{what} that it needs is missing") from None
         except Exception:
             raise Undecidable("an argument is not of the type that it needs") from None
         if not isinstance(result, bool):
@@ -80,3 +86,13 @@ class Condition:
         elif isinstance(value, list):
             for item in value:
                 self._refuse_twins(item)
+
+
+def _reads_claims(condition: Value) -> bool:
+    """Also refuses a field that `user` does not have."""
+    selected = _SELECTED_OF_USER.findall(_STRING.sub("''", condition.text()))
+    if "user" not in _BOUND_BY_MACRO.findall(condition.text()):
+        for name in selected:
+            if name and name not in _USER_FIELDS:
+                raise condition.error(f"`user` has no {quoted(name)}; {suggestion(name, _USER_FIELDS)}")
+    return not selected or not {"id", "verified"}.issuperset(selected)

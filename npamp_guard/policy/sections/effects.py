@@ -191,6 +191,7 @@ def _variables(call: Call, effect: Effect) -> dict[str, object]:
         "agent": call.agent,
         "model": call.model or "",
         "effect": str(effect),
+        "user": {"id": call.user.id, "verified": call.user.verified, "claims": call.user.claims},
     }
 
 

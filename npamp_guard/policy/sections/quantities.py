@@ -37,6 +37,8 @@ BEHAVIORAL_LIMITS = Heading(
 SPENDING_LIMITS = Heading("Spending Limits", {})  # its one key may stand in any section
 
 _SPENDING_KEYS = keys("window", "budget", "on_exceeded onExceeded", "label", "scope")
+_RATE_KEYS = keys("id", "match", "per_minute", "scope")
+_IS_PER_USER = {"agent": False, "user": True}
 _BUDGET_KEYS = keys("usd", "tokens", "tool_calls toolCalls", "tools")
 _TOOL_BUDGET_KEYS = keys("max_calls maxCalls", "max_amount_usd maxAmountUSD")
 
@@ -55,7 +57,7 @@ def read_limits(
 
 
 def _read_rates(items: list[Value], facts_of: Callable[[Call], Facts]) -> tuple[RateLimit, ...]:
-    entries = [item.fields(keys("id", "match", "per_minute"), required=("per_minute",)) for item in items]
+    entries = [item.fields(_RATE_KEYS, required=("per_minute",)) for item in items]
     names = [
         entry["id"].text() if "id" in entry else f"rates.{at}" for at, entry in enumerate(entries, start=1)
     ]
@@ -66,7 +68,13 @@ def _read_rates(items: list[Value], facts_of: Callable[[Call], Facts]) -> tuple[
         return at in index.matching(facts_of(call))
 
     return tuple(
-        RateLimit(names[at], entry["per_minute"].count(), partial(matches, at), str(items[at].place))
+        RateLimit(
+            names[at],
+            entry["per_minute"].count(),
+            partial(matches, at),
+            str(items[at].place),
+            per_user="scope" in entry and entry["scope"].choice(_IS_PER_USER),
+        )
         for at, entry in enumerate(entries)
     )
 
@@ -93,10 +101,16 @@ def _read_spending(items: list[Value]) -> tuple[SpendingLimit, ...]:
                 if action
                 else OnExceeded.BLOCK,
                 where=str(item.place),
+                per_user=_scope(fields.get("scope")) == "user",
             )
         )
     require_unique([(limit.id, item) for limit, item in zip(limits, items, strict=True)])
     return tuple(limits)
+
+
+def _scope(value: Value | None) -> str:
+    """WARD leaves a spending limit's scopes open, so one that is not known here is no error."""
+    return str(value.content).strip().lower() if value else "agent"
 
 
 def _read_tool_budget(value: Value) -> ToolBudget:
@@ -118,10 +132,9 @@ def notices(section: Section, spending: list[Value]) -> Iterator[Notice]:
             "a call to a model with no entry under `prices` in the configuration is refused",
         )
     for item in spending:
-        if scope := item.members().get("scope"):
-            yield Notice(
-                scope.place, Concern.NOT_ENFORCED, "`scope` is ignored: each agent has its own budget"
-            )
+        if (scope := item.members().get("scope")) and _scope(scope) not in _IS_PER_USER:
+            message = "a `scope` other than `agent` or `user` is ignored: each agent has its own budget"
+            yield Notice(scope.place, Concern.NOT_ENFORCED, message)
 
 
 def judge_first_call(limits: BehavioralLimits, call: Call, services: int) -> Ruling | None:
