@@ -159,6 +159,7 @@ class Verdict:
 
 
 REFERRED = "guard.referred"  # the rule of a call that gets the server's own "sign in" or "moved"
+NO_MEMORY, STOPPING = PASSING_RULES = "guard.memory", "guard.stopping"  # the same call may succeed shortly
 
 
 def denial(rule: str, reason: str, remedy: str = "", effect: Effect = Effect.DESTRUCTIVE) -> Verdict:

@@ -63,6 +63,7 @@ class TooLarge(Exception):
 
     def __init__(self, limit: int) -> None:
         super().__init__(f"larger than the limit of {size_text(limit)}")
+        self.limit = limit
 
 
 class Unjudgeable(ValueError):

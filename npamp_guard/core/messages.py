@@ -6,9 +6,10 @@ Cancelling its task cancels the call; once it has returned, closing the body or 
 
 import typing
 from collections.abc import Awaitable, Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from npamp_guard.core.calls import Effect, Protocol
+from npamp_guard.core.memory import Reservation
 
 type Headers = tuple[tuple[bytes, bytes], ...]  # end-to-end fields, in their order and letter case
 
@@ -52,6 +53,7 @@ class Request:
     headers: Headers = ()  # with Host
     body: bytes = b""  # as sent, so still compressed if it was
     websocket: bool = False  # asks to upgrade; each hop does its own key exchange and framing
+    reservation: Reservation | None = field(default=None, compare=False, repr=False)  # for the body
 
     @property
     def authority(self) -> str:
@@ -69,6 +71,12 @@ class Request:
     def release(self) -> None:
         """Drop the body once it is sent. Many hold the request until the end of its reply."""
         self.body = b""
+        if self.reservation is not None:
+            self.reservation.release()
+
+    def copy(self) -> "Request":
+        """One that can be sent and released while this one is kept for another try."""
+        return replace(self, reservation=None)
 
 
 class Stream(typing.Protocol):

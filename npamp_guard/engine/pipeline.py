@@ -12,7 +12,7 @@ from dataclasses import replace
 from functools import partial
 
 from npamp_guard.core.adapter import Reader, Unreadable
-from npamp_guard.core.calls import REFERRED, Call, Effect, EffectSource, Outcome, Side, Verdict
+from npamp_guard.core.calls import PASSING_RULES, REFERRED, Call, Effect, EffectSource, Outcome, Side, Verdict
 from npamp_guard.core.context import ReplyContext
 from npamp_guard.core.errors import NotDelivered, Refused, as_failure
 from npamp_guard.core.messages import Delivery, Request, Response, without
@@ -119,7 +119,7 @@ class Pipeline:
             if refused.verdict.rule == REFERRED and request.not_listed and request.not_listed.answer:
                 return request.not_listed.answer
             await self._refuse(request, refused.verdict)
-        spare = replace(received) if _may_be_mislabelled(request) else None
+        spare = received.copy() if _may_be_mislabelled(request) else None
         try:
             return await self._forward(request, outgoing, permit)
         except Refused as refused:
@@ -170,7 +170,7 @@ class Pipeline:
             state.advance(Phase.SENT)
         request.drop_parsed_body()
         if outgoing is not request.delivery.request:
-            request.delivery.request.release()
+            request.delivery.request.body = b""  # its reservation has passed to `outgoing`
         request.exchange.sending(calls)
         try:
             return await request.route.send(outgoing, permit)
@@ -222,10 +222,17 @@ async def _with_errors_formatted(request: RequestState, answer: Awaitable[Respon
     except Exception as error:
         if not request.formats_errors:
             raise
-        errors = request.exchange.errors
-        return (
-            errors.refusal(error.verdict) if isinstance(error, Refused) else errors.failure(as_failure(error))
-        )
+        if not isinstance(error, Refused):
+            return request.exchange.errors.failure(as_failure(error))
+        refusal = request.exchange.errors.refusal(error.verdict)
+        return _retryable(refusal) if error.verdict.rule in PASSING_RULES else refusal
+
+
+def _retryable(refusal: Response) -> Response:
+    """A protocol that reports errors under status 200 keeps it."""
+    if refusal.status < 400:
+        return refusal
+    return Response(503, (*without(refusal.headers, b"x-should-retry"), (b"retry-after", b"1")), refusal.body)
 
 
 def _may_be_mislabelled(request: RequestState) -> bool:

@@ -13,6 +13,7 @@ from wsproto.utilities import generate_accept_token, generate_nonce
 from npamp_guard.core.calls import Effect
 from npamp_guard.core.connect import connect, resolve
 from npamp_guard.core.errors import CutShort, NotDelivered
+from npamp_guard.core.memory import MemoryBudget
 from npamp_guard.core.messages import (
     Headers,
     Request,
@@ -39,9 +40,15 @@ class ServerRoute:
     bridged = False
 
     def __init__(
-        self, destinations: Destinations, outbound: Outbound, settings: Limits, trust: ssl.SSLContext
+        self,
+        destinations: Destinations,
+        outbound: Outbound,
+        settings: Limits,
+        trust: ssl.SSLContext,
+        memory: MemoryBudget,
     ) -> None:
         self._trust = trust
+        self._messages = memory.buffers()
         self._destinations = destinations
         self._limits = settings
         self._proxy_for = ProxyChoice(outbound)
@@ -58,13 +65,13 @@ class ServerRoute:
             return None  # no refusal; `send` will report it
 
     async def send(self, request: Request, permit: Permit) -> Response:
-        reused = None if request.websocket else self._take_idle(request)
-        if reused is not None:
+        if reused := None if request.websocket else self._take_idle(request):
+            # The server may have closed it just as we write. Only a read is safe to send again.
+            is_read = permit.effect is Effect.READ_ONLY and request.method in ("GET", "HEAD")
             try:
-                return await self._exchange(reused, request)
+                return await self._exchange(reused, request.copy() if is_read else request)
             except CutShort:
-                # The server may have closed it just as we wrote. Only a read is safe to send again.
-                if permit.effect is not Effect.READ_ONLY or request.method not in ("GET", "HEAD"):
+                if not is_read:
                     raise
         return await self._exchange(await self._connect(request), request)
 
@@ -146,7 +153,7 @@ class ServerRoute:
             extra += (*UPGRADE_FIELDS, (b"Sec-WebSocket-Key", nonce), (b"Sec-WebSocket-Version", b"13"))
         target = request.url if absolute else request.target
         answer = await connection.exchange(
-            request.method, target, onward_headers(request) + extra, request.body
+            request.method, target, onward_headers(request) + extra, request.body, request.release
         )
         headers, body = end_to_end(answer.headers), answer.body
         if answer.status != 101:
@@ -156,7 +163,9 @@ class ServerRoute:
         if not nonce or not accepted or header(headers, b"sec-websocket-extensions"):
             connection.close()
             raise CutShort(f"{printable(request.authority)} switched to a protocol that was not asked for")
-        socket = FramedSocket(ConnectionType.CLIENT, body, connection.write, self._limits.body_bytes)
+        socket = FramedSocket(
+            ConnectionType.CLIENT, body, connection.write, self._limits.body_bytes, self._messages
+        )
         return Response(101, without(headers, *HANDSHAKE_FIELDS), socket=socket)
 
 

@@ -1,14 +1,18 @@
 """WebSocket framing over a byte stream, for either end. No extension is agreed, so messages stay readable."""
 
+import asyncio
+import io
 from collections.abc import Awaitable, Callable
+from typing import NoReturn
 
 from wsproto import events
 from wsproto.connection import Connection, ConnectionState, ConnectionType
 from wsproto.frame_protocol import CloseReason
 
 from npamp_guard.core.errors import SocketClosed, TransportFailure
+from npamp_guard.core.memory import NoMemory, Pool
 from npamp_guard.core.messages import SocketMessage, Stream
-from npamp_guard.core.streams import start_now
+from npamp_guard.core.streams import PIECE_BYTES, start_now
 
 HANDSHAKE_FIELDS = (
     b"sec-websocket-key",
@@ -26,15 +30,19 @@ class FramedSocket:
         incoming: Stream,
         write: Callable[[bytes], Awaitable[None]],
         limit: int,
+        pool: Pool,
     ) -> None:
         self._framing = Connection(role)
         self._incoming = incoming
         self._write = write
         self._limit = limit
+        self._reservation = pool.reserve()  # for the message that is arriving, or was received last
+        self._sending = asyncio.Lock()  # so that the fragments of two messages never mix
         self._closing = False
 
     async def receive(self) -> SocketMessage:
-        whole = bytearray()
+        self._reservation.release()
+        whole = io.BytesIO()
         while True:
             for event in self._framing.events():
                 if isinstance(event, events.CloseConnection):
@@ -42,13 +50,11 @@ class FramedSocket:
                 if isinstance(event, events.Ping):
                     await self._send(event.response())
                 elif isinstance(event, events.Message):
-                    whole += event.data.encode() if isinstance(event.data, str) else event.data
-                    if len(whole) > self._limit:
-                        reason = f"npamp-guard: a message is over {self._limit} bytes (limits.body_bytes)"
-                        self.close(CloseReason.MESSAGE_TOO_BIG, reason)
-                        raise SocketClosed(CloseReason.MESSAGE_TOO_BIG, reason)
+                    is_text = isinstance(event.data, str)
+                    whole.write(event.data.encode() if isinstance(event.data, str) else event.data)
+                    await self._hold(whole.tell())
                     if event.message_finished:
-                        return SocketMessage(whole.decode() if isinstance(event.data, str) else bytes(whole))
+                        return SocketMessage(whole.getvalue().decode() if is_text else whole.getvalue())
             try:
                 data = await self._incoming.read()
             except TransportFailure:
@@ -59,13 +65,23 @@ class FramedSocket:
 
     async def send(self, message: SocketMessage) -> None:
         data = message.data
-        await self._send(events.TextMessage(data) if isinstance(data, str) else events.BytesMessage(data))
+        async with self._sending:
+            for start in range(0, len(data) or 1, PIECE_BYTES):
+                if start:
+                    await asyncio.sleep(0)
+                piece, is_last = data[start : start + PIECE_BYTES], start + PIECE_BYTES >= len(data)
+                await self._send(
+                    events.TextMessage(piece, message_finished=is_last)
+                    if isinstance(piece, str)
+                    else events.BytesMessage(piece, message_finished=is_last)
+                )
 
     def close(self, code: int = 1000, reason: str = "") -> None:
         start_now(self.closed(code, reason))
 
     async def closed(self, code: int, reason: str = "") -> None:
         """An abnormal closure is passed on as one: by hanging up with no close frame."""
+        self._reservation.release()
         if self._closing:
             return
         self._closing = True
@@ -81,6 +97,21 @@ class FramedSocket:
             pass
         finally:
             self._incoming.close()
+
+    async def _hold(self, size: int) -> None:
+        if size > self._limit:
+            reason = f"npamp-guard: a message is over {self._limit} bytes (limits.body_bytes)"
+            self._give_up(CloseReason.MESSAGE_TOO_BIG, reason)
+        try:
+            await self._reservation.grow(size)
+        except NoMemory:
+            self._give_up(CloseReason.TRY_AGAIN_LATER, "npamp-guard is busy (limits.memory_bytes)")
+        if self._closing:
+            self._reservation.release()
+
+    def _give_up(self, code: CloseReason, reason: str) -> NoReturn:
+        self.close(code, reason)
+        raise SocketClosed(code, reason)
 
     async def _send(self, event: events.Event) -> None:
         if self._closing or self._framing.state is not ConnectionState.OPEN:

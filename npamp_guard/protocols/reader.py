@@ -56,8 +56,8 @@ class Recogniser:
         try:
             body = codings.decode(request.headers, request.body, limit)
             return self._read_body(delivery, body, known)
-        except TooLarge:
-            raise oversize.refusal(request.body, limit) from None
+        except TooLarge as problem:
+            raise oversize.refusal(request.body, problem) from None
         except Invalid as invalid:
             raise Unreadable(ambiguity(invalid), InvalidMessageErrors(invalid)) from None
         except (Ambiguous, NotJson, codings.Undecodable) as problem:

@@ -6,6 +6,7 @@ from typing import Any
 from mitmproxy import connection, ctx, exceptions, http, tls
 from mitmproxy.proxy import layer, server_hooks
 
+from npamp_guard.core.memory import Pool
 from npamp_guard.core.messages import Delivery
 from npamp_guard.net.credentials import Credentials
 from npamp_guard.proxy import doorway, flows, ingress
@@ -25,11 +26,15 @@ class Interceptor:
     """If any of these hooks fails, `server_connect` still stands between the app and the network."""
 
     name = "npamp_guard"
+    shown_body_bytes = 0  # of a request, that stay in its flow for other addons
 
-    def __init__(self, pipeline: ingress.Handler, credentials: Credentials, limits: Limits) -> None:
+    def __init__(
+        self, pipeline: ingress.Handler, credentials: Credentials, limits: Limits, memory: Pool
+    ) -> None:
         self.pipeline = pipeline
         self.credentials = credentials
         self.limits = limits
+        self.memory = memory
         self._links: dict[str, ClientLink] = {}
 
     def sweep(self) -> None:
@@ -43,7 +48,7 @@ class Interceptor:
         await asyncio.sleep(0)
 
     def client_connected(self, client: connection.Client) -> None:
-        self._links[client.id] = ClientLink(client, self.limits, self._serve)
+        self._links[client.id] = ClientLink(client, self.limits, self.memory, self._serve)
 
     def client_disconnected(self, client: connection.Client) -> None:
         if link := self._links.pop(client.id, None):
@@ -77,14 +82,10 @@ class Interceptor:
         request = flow.request
         if user := link.user or self._user_of(request):
             flow.metadata[ingress.USER] = user
-        # mitmproxy buffers a body without bound. One that may be too large is counted as it comes.
-        length = request.headers.get("content-length", "")
-        if flow.response is None and not (length.isdecimal() and int(length) <= self.limits.body_bytes):
-            request.stream = True
 
     def _user_of(self, request: http.Request) -> str | None:
         """Takes the header off the request, so that no saved flow holds it."""
         return self.credentials.user_of(request.headers.pop("proxy-authorization", ""))
 
     async def _serve(self, exchange: ClientExchange) -> None:
-        await ingress.serve(self.pipeline, self.credentials, exchange)
+        await ingress.serve(self.pipeline, self.credentials, exchange, self.shown_body_bytes)

@@ -8,7 +8,7 @@ import asyncio
 import time
 from collections.abc import Callable, Coroutine, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from mitmproxy import connection, ctx, http
 from mitmproxy.net.tls import starts_like_tls_record
@@ -17,14 +17,14 @@ from mitmproxy.proxy.context import Context
 from mitmproxy.proxy.layers import http as core
 from mitmproxy.proxy.layers import modes
 
-from npamp_guard.core.streams import Pipe, start_now
+from npamp_guard.core.memory import Pool
+from npamp_guard.core.streams import HIGH_WATER_BYTES, Pipe, start_now
 from npamp_guard.net.limits import MAX_HEAD_BYTES
-from npamp_guard.protocols.mcp.oversize import SAMPLE_BYTES
-from npamp_guard.proxy.limits import OVERSIZE_GRACE_SECONDS
+from npamp_guard.proxy.client_stream import Commands, GuardStream
+from npamp_guard.proxy.pacing import PausableH2Connection, PausableReader
 from npamp_guard.settings.model import Limits
 from npamp_guard.settings.values import Address
 
-type Commands = layer.CommandGenerator[None]
 type Serve = Callable[["ClientExchange"], Coroutine[Any, Any, None]]
 
 
@@ -37,11 +37,14 @@ class _Injected(events.Event):
 class ClientLink:
     """One connection from an app."""
 
-    def __init__(self, client: connection.Client, limits: Limits, serve: Serve) -> None:
+    def __init__(self, client: connection.Client, limits: Limits, memory: Pool, serve: Serve) -> None:
         self.limits = limits
+        self.memory = memory
         self.serve = serve
         self.handler: server.ConnectionHandler = ctx.master.addons.get("proxyserver").connections[client.id]
-        self.writer: Any = self.handler.transports[client].writer
+        socket: Any = self.handler.transports[client]
+        self.writer: Any = socket.writer
+        self.reader = socket.reader = PausableReader(socket.reader)
         self.listener = Address(*self.writer.get_extra_info("sockname")[:2])
         self.exchanges: set[ClientExchange] = set()
         self.user: str | None = None  # proved by CONNECT, for the requests inside it
@@ -68,21 +71,25 @@ class ClientLink:
 
     def sweep(self) -> None:
         """Keep mitmproxy's idle timer off a quiet call, and drop a client that is too slow with a request."""
-        if self.exchanges:
+        is_held_back = self._http is not None and self._http.waits_for_memory()
+        if self.exchanges or is_held_back:
             self.handler.timeout_watchdog.register_activity()
         waiting_for = "a protocol" if self._http is None else next(self._http.unfinished_requests(), None)
-        if waiting_for is None or waiting_for != self._waiting_for:
+        if waiting_for is None or is_held_back or waiting_for != self._waiting_for:
             self._waiting_for, self._waiting_since = waiting_for, time.monotonic()
         elif time.monotonic() - self._waiting_since > self.limits.request_seconds:
             self.abort()
 
     def abort(self) -> None:
+        self.reader.resume()
         transport = getattr(self.writer, "transport", None)
         transport.abort() if transport is not None else self.writer.close()
 
     def disconnected(self) -> None:
         for exchange in list(self.exchanges):
             exchange.cancel()
+        for stream in self._http.guard_streams() if self._http is not None else ():
+            stream.close()
 
 
 class ClientExchange:
@@ -90,20 +97,25 @@ class ClientExchange:
 
     def __init__(self, http_layer: "_GuardHttpLayer", stream_id: int) -> None:
         self.link = http_layer.link
-        self.flow = http_layer.streams[stream_id].flow
-        self.oversize = False  # if so, `body` is only its two ends
-        self.upgraded: Pipe | None = None  # what the client sends after a 101
+        stream = cast(GuardStream, http_layer.streams[stream_id])
+        self.flow = stream.flow
+        self.upload = stream.upload  # None for a body that is declared to be small
         self._layer = http_layer
         self._id = stream_id
         self._chunks: list[bytes] = []
-        self._size = 0
+        self._upgraded: Pipe | None = None
         self._task: asyncio.Task[None] | None = None
-        self._grace: asyncio.Handle | None = None
         self.link.exchanges.add(self)
 
     def take_body(self) -> bytes:
         body, self._chunks = b"".join(self._chunks), []
         return body
+
+    def upgrade(self) -> Pipe:
+        """What the client sends after a 101."""
+        reader = self.link.reader
+        self._upgraded = Pipe(on_read=lambda _: reader.resume(), on_abandon=reader.resume)
+        return self._upgraded
 
     async def respond(self, response: http.Response, body: bytes | None) -> None:
         """With no `body`, it follows through `write` and `end`."""
@@ -132,39 +144,22 @@ class ClientExchange:
         await self._inject(core.ResponseProtocolError(self._id, reason, core.ErrorCode.GENERIC_SERVER_ERROR))
 
     def cancel(self) -> None:
-        if self._grace is not None:
-            self._grace.cancel()
         if self._task is None:
             self._release()
         else:
             self._task.cancel()
 
-    def expect_length(self, declared: str) -> None:
-        if declared.isdecimal() and int(declared) > self.link.limits.body_bytes:
-            self._mark_oversize()
-
     def received(self, data: bytes) -> None:
-        if self.upgraded is not None:
-            self.upgraded.feed(data)
-            if self.upgraded.buffered > 2 * self.link.limits.body_bytes:
-                self.link.abort()
+        if self._upgraded is None:
+            self._chunks.append(data)
             return
-        self._chunks.append(data)
-        self._size += len(data)
-        if self._size > self.link.limits.body_bytes:
-            self._mark_oversize()
-        if self.oversize and len(body := self.take_body()) > 0:
-            ends = body[:SAMPLE_BYTES] + body[-SAMPLE_BYTES:] if len(body) > 2 * SAMPLE_BYTES else body
-            self._chunks = [ends]
+        self._upgraded.feed(data)
+        if self._upgraded.buffered > HIGH_WATER_BYTES and not self._upgraded.ended:
+            self.link.reader.pause()
 
     def begin(self) -> None:
         if self._task is None:
             self._task = start_now(self._serve())
-
-    def _mark_oversize(self) -> None:
-        if not self.oversize:
-            self.oversize = True
-            self._grace = asyncio.get_running_loop().call_later(OVERSIZE_GRACE_SECONDS, self.begin)
 
     async def _serve(self) -> None:
         try:
@@ -173,6 +168,10 @@ class ClientExchange:
             self._release()
 
     def _release(self) -> None:
+        if self.upload is not None:
+            self.upload.close()
+        if self._upgraded is not None:
+            self._upgraded.close()
         self.link.exchanges.discard(self)
         self._layer.guard.exchanges.pop(self._id, None)
 
@@ -192,8 +191,7 @@ class _GuardAsServer(core.HttpConnection):
         if isinstance(event, _Injected):
             yield from map(core.ReceiveHttp, event.batch)
         elif isinstance(event, core.RequestHeaders):
-            self.exchanges[event.stream_id] = opened = ClientExchange(self._layer, event.stream_id)
-            opened.expect_length(event.request.headers.get("content-length", ""))
+            self.exchanges[event.stream_id] = ClientExchange(self._layer, event.stream_id)
         elif isinstance(event, core.HttpEvent) and (exchange := self.exchanges.get(event.stream_id)):
             if isinstance(event, core.RequestData):
                 exchange.received(event.data)
@@ -203,32 +201,16 @@ class _GuardAsServer(core.HttpConnection):
                 exchange.cancel()
 
 
-class _GuardStream(core.HttpStream):
-    """After a 101, hands the bytes to the guard, not to a layer that would relay them unjudged."""
-
-    def flow_done(self) -> Commands:
-        if self.flow.response is None or self.flow.response.status_code != 101:
-            yield from super().flow_done()
-            return
-        self._handle_event = self._switched
-        yield core.SendHttp(core.ResponseEndOfMessage(self.stream_id), self.context.client)
-
-    def _switched(self, event: events.Event) -> Commands:
-        if isinstance(event, core.RequestData):
-            yield core.SendHttp(event, self.context.server)
-        elif isinstance(event, core.ResponseData):
-            yield core.SendHttp(event, self.context.client)
-        elif isinstance(event, core.HttpEvent):
-            self.flow.live = False
-            closing = (self.stream_id, "closed", core.ErrorCode.PASSTHROUGH_CLOSE)
-            yield core.SendHttp(core.RequestProtocolError(*closing), self.context.server)
-            yield core.SendHttp(core.ResponseProtocolError(*closing), self.context.client)
-
-
 class _GuardHttpLayer(core.HttpLayer):
     def __init__(self, context: Context, mode: core.HTTPMode, link: ClientLink) -> None:
         super().__init__(context, mode)
         self.link = link
+        self.body_bytes: int = link.limits.body_bytes
+        self.memory, self.reader = link.memory, link.reader
+        self.h2: PausableH2Connection | None = None
+        if context.client.alpn == b"h2":
+            http2 = self.connections[context.client] = core.Http2Server(context.fork())
+            http2.h2_conn = self.h2 = PausableH2Connection(http2.h2_conf)
         self.guard = _GuardAsServer(self)
         self.connections[self.guard.conn] = self.guard
         self._writers: dict[int, asyncio.Event] = {}
@@ -238,8 +220,17 @@ class _GuardHttpLayer(core.HttpLayer):
         yield from self.event_to_child(self.command_sources.pop(event), granted)
 
     def make_stream(self, stream_id: int) -> Commands:
-        self.streams[stream_id] = _GuardStream(self.context.fork(), stream_id)
+        self.streams[stream_id] = GuardStream(self.context.fork(), stream_id, self)
         yield from self.event_to_child(self.streams[stream_id], events.Start())
+
+    def inject_soon(self, event: core.HttpEvent) -> None:
+        start_now(self.link.handler.server_event(_Injected(self, [event])))
+
+    def guard_streams(self) -> list[GuardStream]:
+        return cast(list[GuardStream], list(self.streams.values()))
+
+    def waits_for_memory(self) -> bool:
+        return any(stream.upload and stream.upload.waiting for stream in self.guard_streams())
 
     def unfinished_requests(self) -> Iterator[int]:
         """The ids of those whose head or body is still arriving."""
@@ -255,8 +246,8 @@ class _GuardHttpLayer(core.HttpLayer):
     def is_behind(self, stream_id: int) -> bool:
         """Whether data waits on a hook or on HTTP/2's window, which the socket's buffer cannot show."""
         stream = self.streams.get(stream_id)
-        h2 = getattr(self.connections[self.context.client], "h2_conn", None)
-        return bool((stream is not None and stream._paused) or (h2 and h2.stream_buffers.get(stream_id)))
+        is_buffered = self.h2 is not None and bool(self.h2.stream_buffers.get(stream_id))
+        return is_buffered or (stream is not None and bool(stream._paused))
 
     async def caught_up(self, stream_id: int) -> None:
         if self.is_behind(stream_id):

@@ -13,7 +13,7 @@ from wsproto.utilities import generate_accept_token
 from npamp_guard.core.adapter import Unreadable
 from npamp_guard.core.errors import SocketClosed, TransportFailure
 from npamp_guard.core.messages import Delivery, Response, Socket, Stream, header
-from npamp_guard.core.streams import Pipe, start_now
+from npamp_guard.core.streams import start_now
 from npamp_guard.engine.request_state import Show
 from npamp_guard.net.credentials import Credentials
 from npamp_guard.net.websocket import UPGRADE_FIELDS, FramedSocket
@@ -32,10 +32,14 @@ class Handler(typing.Protocol):
     ) -> Response: ...
 
 
-async def serve(pipeline: Handler, credentials: Credentials, exchange: ClientExchange) -> None:
+async def serve(
+    pipeline: Handler, credentials: Credentials, exchange: ClientExchange, shown_body_bytes: int
+) -> None:
     response = None
     try:
         delivery, problem = _delivery_of(exchange, credentials)
+        if len(delivery.request.body) > shown_body_bytes:
+            exchange.flow.request.data.content = None  # a flow lasts as long as its reply, or longer
         response = await pipeline.handle(delivery, partial(flows.annotate, exchange.flow), problem)
         if response.socket is not None:
             await _relay_socket(exchange, response, response.socket)
@@ -71,8 +75,10 @@ def _delivery_of(exchange: ClientExchange, credentials: Credentials) -> tuple[De
             )
         elif mode != "regular":
             request = doorway.by_name(request)
-        if exchange.oversize:
-            raise oversize.refusal(request.body, link.limits.body_bytes)
+        if exchange.upload is not None:
+            request.reservation = exchange.upload.reservation
+            if exchange.upload.problem is not None:
+                raise oversize.refusal(request.body, exchange.upload.problem)
     except Unreadable as found:
         problem = found
     return Delivery(request, caller=user, reverse_base=base), problem
@@ -104,12 +110,16 @@ async def _relay_socket(exchange: ClientExchange, response: Response, server: So
     request: http.Request = exchange.flow.request
     accept = generate_accept_token(request.headers.get("sec-websocket-key", "").encode("latin-1"))
     headers = (*UPGRADE_FIELDS, (b"Sec-WebSocket-Accept", accept), *response.headers)
-    exchange.upgraded = Pipe()
+    incoming = exchange.upgrade()
     await exchange.respond(flows.response_out(101, headers), b"")
     app = FramedSocket(
-        ConnectionType.SERVER, exchange.upgraded, exchange.write, exchange.link.limits.body_bytes
+        ConnectionType.SERVER, incoming, exchange.write, exchange.link.limits.body_bytes, exchange.link.memory
     )
-    closed = await relay_messages(app, server)
+    try:
+        closed = await relay_messages(app, server)
+    except BaseException:
+        app.close(CloseReason.ABNORMAL_CLOSURE)
+        raise
     server.close(closed.code, closed.reason)
     await app.closed(closed.code, closed.reason)
     await exchange.end()

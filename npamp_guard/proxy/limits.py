@@ -1,4 +1,6 @@
-"""The listeners' fixed limits. docs/security.md lists them with those that are settings."""
+"""The listeners' fixed limits. docs/limits.md lists them with those that are settings."""
 
-OVERSIZE_GRACE_SECONDS = 1.5  # to see the end of a body that is too large, where its JSON-RPC id may be
 LISTEN_BACKLOG = 2048
+HTTP2_WINDOW_BYTES = 256 << 10  # that a client may send on a stream before it is told to go on
+HTTP2_NUDGE_SECONDS, HTTP2_NUDGES = 0.02, 250  # PINGs to a client that has a window and does not use it
+SHOWN_BODY_BYTES = 1 << 20  # in stock mitmproxy, a flow keeps a request's body up to this size

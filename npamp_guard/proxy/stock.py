@@ -12,6 +12,7 @@ from mitmproxy import addonmanager, ctx, exceptions, http
 from npamp_guard.core.adapter import Unreadable
 from npamp_guard.core.calls import Side, denial
 from npamp_guard.core.errors import InputError
+from npamp_guard.core.memory import MemoryBudget
 from npamp_guard.core.messages import Delivery, Response
 from npamp_guard.core.streams import start_now
 from npamp_guard.engine.pipeline import Pipeline
@@ -20,6 +21,7 @@ from npamp_guard.net.credentials import Credentials
 from npamp_guard.protocols.reader import Recogniser
 from npamp_guard.proxy import launcher, stock_listeners
 from npamp_guard.proxy.addon import REQUIRED_OPTIONS, Interceptor
+from npamp_guard.proxy.limits import SHOWN_BODY_BYTES
 from npamp_guard.settings.model import Limits, Settings
 from npamp_guard.settings.values import Address
 
@@ -38,7 +40,7 @@ class Assembly(typing.Protocol):
 
     def open(
         self, settings: Settings, config: Path | None, listeners: list[Address]
-    ) -> contextlib.AbstractAsyncContextManager[Pipeline | None]: ...
+    ) -> contextlib.AbstractAsyncContextManager[tuple[Pipeline | None, MemoryBudget]]: ...
 
 
 class Script:
@@ -66,8 +68,12 @@ class Script:
 class _StockGuard(Interceptor):
     """Refuses every call, and says why, for as long as its policy or configuration will not load."""
 
+    shown_body_bytes = SHOWN_BODY_BYTES
+
     def __init__(self, assembly: Assembly) -> None:
-        super().__init__(self, Credentials(()), Limits())
+        limits = Limits()
+        memory = MemoryBudget(limits.memory_bytes, limits.request_seconds)
+        super().__init__(self, Credentials(()), limits, memory.buffers())
         self._assembly = assembly
         self._sides: set[Side] = set()
         self._ingress: Pipeline | None = None
@@ -169,7 +175,9 @@ class _StockGuard(Interceptor):
             Credentials(settings.ingress.clients if settings.ingress else ()),
         )
         bound = [Address(*address[:2]) for address in ctx.master.addons.get("proxyserver").listen_addrs()]
-        async with self._assembly.open(settings, _path(ctx.options.npamp_config), bound) as self._ingress:
+        async with self._assembly.open(settings, _path(ctx.options.npamp_config), bound) as opened:
+            self._ingress, memory = opened
+            self.memory = memory.buffers()
             self._tried.set()
             while True:
                 await asyncio.sleep(RETRY_SECONDS)

@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 
 from npamp_guard.core.errors import InputError
+from npamp_guard.core.memory import MemoryBudget
 from npamp_guard.engine.admission import Admission
 from npamp_guard.evidence import Evidence
 from npamp_guard.identity import identity_for
@@ -63,7 +64,8 @@ async def open_services(
         stack.push_async_callback(admission.close)
 
         await stack.enter_async_context(repeating(lambda: reload_policy(policies, evidence), evidence.tick))
-        yield Services(settings, policies, store, Catalogue(store), admission, evidence, run_id)
+        memory = MemoryBudget(settings.limits.memory_bytes, settings.limits.request_seconds)
+        yield Services(settings, policies, store, Catalogue(store), admission, evidence, memory, run_id)
 
 
 def _make_folder(settings: Settings) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 
 import uvloop
 
+from npamp_guard.core import heap
 from npamp_guard.net.credentials import Credentials
 from npamp_guard.proxy import launcher
 from npamp_guard.proxy.addon import Interceptor
@@ -37,6 +38,7 @@ def _eager_task(loop: asyncio.AbstractEventLoop, work: Any, **options: Any) -> a
 
 def tune_process() -> None:
     """Call once everything is loaded."""
+    heap.tune_allocator()
     gc.freeze()
     gc.set_threshold(3_000, 10, 10)  # rarer collections cost more: the garbage has left the CPU's cache
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -58,7 +60,8 @@ async def listening(
     interceptor = None
     try:
         if settings.ingress is not None and guard.sides.ingress is not None:
-            interceptor = Interceptor(handler or guard.sides.ingress.pipeline, credentials, settings.limits)
+            handler, uploads = handler or guard.sides.ingress.pipeline, guard.services.memory.buffers()
+            interceptor = Interceptor(handler, credentials, settings.limits, uploads)
             launcher.install(interceptor)
             guard.chores.add(interceptor.sweep)
             for name, mode, address in listeners_in(settings.ingress):

@@ -4,8 +4,10 @@ import contextlib
 from collections.abc import AsyncIterator, Collection
 from pathlib import Path
 
+from npamp_guard.core import heap
 from npamp_guard.core.calls import Side
 from npamp_guard.core.errors import InputError
+from npamp_guard.core.memory import MemoryBudget
 from npamp_guard.engine.pipeline import Pipeline
 from npamp_guard.service.basics import chosen_settings, open_services
 from npamp_guard.service.guard import open_guard
@@ -34,7 +36,8 @@ class StockAssembly:
     @contextlib.asynccontextmanager
     async def open(
         self, settings: Settings, config: Path | None, listeners: list[Address]
-    ) -> AsyncIterator[Pipeline | None]:
+    ) -> AsyncIterator[tuple[Pipeline | None, MemoryBudget]]:
+        heap.tune_allocator()
         known = Listeners()
         for address in listeners:
             known.add("ingress", address)
@@ -50,6 +53,6 @@ class StockAssembly:
             if listeners or settings.ingress is None:  # else mitmproxy could not bind, and has said so
                 announce(known.bound)
             try:
-                yield guard.sides.ingress.pipeline if guard.sides.ingress else None
+                yield guard.sides.ingress.pipeline if guard.sides.ingress else None, services.memory
             finally:
                 await guard.drain()

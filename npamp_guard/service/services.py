@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from npamp_guard.core.calls import Side
+from npamp_guard.core.memory import MemoryBudget
 from npamp_guard.core.permit import Route
 from npamp_guard.engine.admission import Admission
 from npamp_guard.engine.judge import Judge, default_agent
@@ -24,6 +25,7 @@ class Services:
     catalogue: Catalogue
     admission: Admission
     evidence: Evidence
+    memory: MemoryBudget
     run_id: str | None = None
 
     @property

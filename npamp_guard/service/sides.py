@@ -111,7 +111,7 @@ class SideStarter:
         if not section.upstreams:
             log.warning("`egress.upstreams` is empty, so the egress will refuse every call")
         hop = partial(egress.serve, pipeline) if self.has_other_addons else pipeline.handle
-        listener = Listener(identity, section, hop, settings.link, settings.limits)
+        listener = Listener(identity, section, hop, settings.link, settings.limits, self.services.memory)
         try:
             address = await listener.start(reuse_port=self.reuse_port)
         except OSError as error:
@@ -125,7 +125,12 @@ class SideStarter:
         if not peers:
             return IngressSide(self.services.pipeline(Side.INGRESS, self._to_servers(None)), None)
         dialler = Dialler(
-            identity, peers, lambda routes: UrlPatterns(routes).covers, settings.link, settings.limits
+            identity,
+            peers,
+            lambda routes: UrlPatterns(routes).covers,
+            settings.link,
+            settings.limits,
+            self.services.memory,
         )
         dialler.start()
         self.stack.push_async_callback(dialler.close)
@@ -138,7 +143,7 @@ class SideStarter:
         roots = (*launcher.extra_roots(), *filter(None, [outbound.ca]))
         trust = client_context(self.scratch / "servers.pem", *roots)
         destinations = Destinations(upstreams, outbound.internal, self.listeners.own)
-        route = ServerRoute(destinations, outbound, settings.limits, trust)
+        route = ServerRoute(destinations, outbound, settings.limits, trust, self.services.memory)
         self.chores.add(route.sweep)
         self.stack.callback(route.sweep, 0)
         return route

@@ -28,6 +28,7 @@ Size = Annotated[ByteSize, Field(gt=0)]
 
 class Limits(Section):
     body_bytes: Size = ByteSize(32 << 20)  # of a body, event or message that must be read, decoded
+    memory_bytes: Size = ByteSize(512 << 20)  # that one process holds for calls, parsed forms included
     batch_calls: PositiveInt = 100
     open_calls: PositiveInt = 10_000  # on one side of one process
     request_seconds: PositiveFloat = 60  # for a client to finish sending a request

@@ -9,11 +9,13 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from npamp_guard.core.streams import PIECE_BYTES
 from npamp_guard.npamp import limits
 from npamp_guard.npamp.connection import Connection, State
 from npamp_guard.npamp.errors import ProtocolError
 from npamp_guard.npamp.handshake import Established
 from npamp_guard.npamp.suites import GENERATIONS, Generation, describe
+from npamp_guard.tunnel.keepalive import KeepAlive
 from npamp_guard.tunnel.tls import TlsSession
 
 logger = logging.getLogger(__name__)
@@ -68,6 +70,7 @@ class Association(asyncio.Protocol):
         self._early_octets = 0
 
         self._flush_due = False
+        self._sealed = memoryview(b"")  # the rest of a large write, which goes out a piece in each turn
         self._socket_full = False
         self._answered_when_full = 0
         self._writable = asyncio.Event()
@@ -76,12 +79,10 @@ class Association(asyncio.Protocol):
         self._gone = asyncio.Event()
 
         self._probes: list[asyncio.Future[None]] = []
-        self._heard = self._spoke = True
-        self._silent_intervals = 0
         self._timers: dict[str, asyncio.TimerHandle] = {}
         self._schedule_key_update()
-        if options.keepalive_seconds is not None:
-            self._keep_alive(options.keepalive_seconds)
+        interval = options.keepalive_seconds
+        self._keepalive = None if interval is None else KeepAlive(interval, self._probe, self._abort)
         transport.set_write_buffer_limits(limits.HIGH_WATER)
         transport.set_protocol(self)
 
@@ -116,6 +117,8 @@ class Association(asyncio.Protocol):
             self._writable.clear()
             if self._give_up_if_unread():
                 raise AssociationClosed(self.reason)
+        if self._keepalive is not None:
+            self._keepalive.probe_if_late()
         self._flush_soon()
 
     async def drain(self) -> None:
@@ -132,8 +135,7 @@ class Association(asyncio.Protocol):
         began = time.perf_counter()
         answered = self._loop.create_future()
         self._probes.append(answered)
-        self._connection.probe()
-        self._flush()
+        self._probe()
         try:
             await answered
         finally:
@@ -162,7 +164,8 @@ class Association(asyncio.Protocol):
     # What the transport calls
 
     def data_received(self, data: bytes) -> None:
-        self._heard = True
+        if self._keepalive is not None:
+            self._keepalive.heard = True
         if self._hung_up:
             return
         try:
@@ -209,6 +212,8 @@ class Association(asyncio.Protocol):
                 on_frame(frame_type, plaintext)
                 if self._on_frame is None:
                     return
+                if self._keepalive is not None:
+                    self._keepalive.probe_if_late()
         except ProtocolError as error:
             self._connection.fail(error)
         except AssociationClosed:
@@ -236,19 +241,40 @@ class Association(asyncio.Protocol):
         connection = self._connection
         if self._hung_up or self._transport.is_closing():
             return
-        if connection.unsent:
-            self._spoke = True
-            self._transport.write(self._tls.encrypt(connection.data_to_send()))
+        if connection.unsent or self._sealed:
+            self._write(at_once=self.closed or connection.state is State.CLOSED)
         if connection.state is State.CLOSED:
             self._hang_up()
-        elif self.closed or not (self._socket_full or connection.held):
+        elif self.closed or not (self._socket_full or connection.held or self._sealed):
             self._writable.set()
         elif not self._give_up_if_unread():
             self._writable.clear()
 
+    def _write(self, *, at_once: bool) -> None:
+        if at_once:
+            data = bytes(self._sealed) + self._connection.data_to_send()
+            self._sealed = memoryview(b"")
+        elif self._sealed and self._socket_full:
+            return
+        elif not self._sealed and self._connection.unsent <= PIECE_BYTES:
+            data = self._connection.data_to_send()
+        else:
+            sealed = self._sealed or memoryview(self._connection.data_to_send())
+            data, self._sealed = bytes(sealed[:PIECE_BYTES]), sealed[PIECE_BYTES:] or memoryview(b"")
+            self._flush_soon()
+        if self._keepalive is not None:
+            self._keepalive.spoke = True
+        self._transport.write(self._tls.encrypt(data))
+
+    def _probe(self) -> None:
+        self._connection.probe()
+        self._flush()
+
     def _give_up_if_unread(self) -> bool:
         connection = self._connection
-        backlog = connection.held + connection.unsent + self._transport.get_write_buffer_size()
+        backlog = (
+            connection.held + connection.unsent + len(self._sealed) + self._transport.get_write_buffer_size()
+        )
         answers = connection.answered - self._answered_when_full if self._socket_full else 0
         if backlog > limits.MAX_BACKLOG or answers > limits.MAX_UNREAD_ANSWERS:
             self._abort("the peer is not reading what it is sent")
@@ -263,24 +289,12 @@ class Association(asyncio.Protocol):
 
         self._timers["keys"] = self._loop.call_later(self._options.key_update_seconds, due)
 
-    def _keep_alive(self, interval: float) -> None:
-        """Counts intervals, not seconds, so that a stall of our own is never blamed on the peer."""
-        self._silent_intervals = 0 if self._heard else self._silent_intervals + 1
-        if self._silent_intervals >= limits.SILENT_INTERVALS:
-            self._abort(f"the peer has been silent for {interval * limits.SILENT_INTERVALS:g} s")
-            return
-        # A side that only listens speaks too: the sender's own probe may be stuck behind its data.
-        quiet = not (self._heard and self._spoke)
-        self._heard = self._spoke = False
-        self._timers["keepalive"] = self._loop.call_later(interval, self._keep_alive, interval)
-        if quiet:
-            self._connection.probe()
-            self._flush_soon()
-
     def _cancel_timers(self) -> None:
         for timer in self._timers.values():
             timer.cancel()
         self._timers.clear()
+        if self._keepalive is not None:
+            self._keepalive.stop()
 
     # Ending
 

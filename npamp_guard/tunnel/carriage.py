@@ -6,6 +6,7 @@ from npamp_guard.npamp.bridge import http, jsonrpc, opaque
 from npamp_guard.npamp.bridge.envelope import Frame, FrameType, SafetyLabel
 from npamp_guard.npamp.bridge.registry import ASSIGNED, ProtocolId
 from npamp_guard.settings.peers import Peer
+from npamp_guard.tunnel import rpc
 
 AGUI_METHOD = b"run"  # NPAMP-MAP-AGUI §4.1
 
@@ -45,7 +46,7 @@ def rpc_message(delivery: Delivery) -> jsonrpc.Message | None:
     """The one JSON-RPC object of an MCP or A2A request. A batch or a compressed body has none."""
     if delivery.protocol not in RPC_IDS or delivery.request.method != "POST":
         return None
-    return jsonrpc.parse(delivery.request.body)
+    return rpc.parse(delivery.request.body)
 
 
 def request_frame(delivery: Delivery, peer: Peer, correlation: bytes) -> Frame:

@@ -3,12 +3,13 @@
 import asyncio
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from npamp_guard.core.calls import denial
 from npamp_guard.core.errors import NotDelivered, Refused
+from npamp_guard.core.memory import MemoryBudget
 from npamp_guard.core.messages import Delivery, Request, Response
 from npamp_guard.settings.model import Limits
 from npamp_guard.settings.peers import DialledPeer, LinkSettings
@@ -37,11 +38,13 @@ class Dialler:
         routes: Callable[[Sequence[str]], Covers],
         link: LinkSettings,
         limits: Limits,
+        memory: MemoryBudget,
     ) -> None:
         self._identity = identity
         self._compile = routes
         self._link = link
         self._limits = limits
+        self._replies = memory.buffers()
         self._routes: list[_Route] = []
         self._started = False
         self._turns = itertools.count()
@@ -64,7 +67,9 @@ class Dialler:
         for peer, patterns in zip(peers, compiled, strict=True):
             kept = unused.pop(_without_routes(peer), None)
             self._routes.append(
-                _Route(patterns, kept or Peering(self._identity, peer, self._link, self._limits))
+                _Route(
+                    patterns, kept or Peering(self._identity, peer, self._link, self._limits, self._replies)
+                )
             )
         for peering in unused.values():
             peering.end("the peer was removed from the configuration")
@@ -118,8 +123,10 @@ async def _first_to_deliver(untried: list[Peering], delivery: Delivery) -> tuple
     """Only `NotDelivered` moves on to another peer, so a call that may have run is never sent again."""
     failure: NotDelivered | None = None
     while untried and (peering := await _first_connected(untried)):
+        # A peering releases the request that it has sent. While another might be tried, it gets a copy.
+        sent = delivery if len(untried) == 1 else replace(delivery, request=delivery.request.copy())
         try:
-            return peering, await peering.send(delivery)
+            return peering, await peering.send(sent)
         except NotDelivered as undelivered:
             failure = undelivered
         untried = [other for other in untried if other is not peering]

@@ -1,4 +1,4 @@
-"""The egress's door: admits the configured keys, and turns what they send into deliveries for its hop."""
+"""The egress's listener: admits the configured keys, and turns what they send into deliveries for its hop."""
 
 import asyncio
 import logging
@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from npamp_guard.core.calls import Side
+from npamp_guard.core.memory import MemoryBudget
 from npamp_guard.core.messages import Hop
 from npamp_guard.settings.model import Egress, Limits
 from npamp_guard.settings.peers import AdmittedPeer, LinkSettings
@@ -45,6 +46,8 @@ class _Visit:
             self._link.announce_draining()
 
     async def wind_down(self) -> None:
+        if self._link is not None:
+            self._link.close()
         await self.workload.finished()
         await self._standard.close()
         await self.channel.association.wait_closed()
@@ -52,7 +55,13 @@ class _Visit:
 
 class Listener:
     def __init__(
-        self, identity: Ed25519PrivateKey, egress: Egress, hop: Hop, link: LinkSettings, limits: Limits
+        self,
+        identity: Ed25519PrivateKey,
+        egress: Egress,
+        hop: Hop,
+        link: LinkSettings,
+        limits: Limits,
+        memory: MemoryBudget,
     ) -> None:
         """Raises `InputError` if a backend's credentials cannot be read."""
         self._identity = identity
@@ -60,6 +69,7 @@ class Listener:
         self._hop = hop
         self._link = link
         self._limits = limits
+        self._requests, self._replies = memory.buffers(), memory.buffers()
         self._destinations = destinations(egress.backends)
         self._peers = {peer.key: peer for peer in egress.peers}
         self._acceptor: Acceptor | None = None
@@ -122,7 +132,7 @@ class Listener:
     def _serve(self, association: Association) -> None:
         peer = self._peers[association.peer_key]
         channel = Channel(association, peer, peer.name, log_frames=self._link.log_frames)
-        workload = Workload(self._limits)
+        workload = Workload(self._limits, self._requests, self._replies)
         standard = StandardResponder(channel, self._destinations, self._hop, workload, self._limits)
         link = None
         if peer.kind == "guard":

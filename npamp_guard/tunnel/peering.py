@@ -9,6 +9,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from npamp_guard.core.calls import Side
 from npamp_guard.core.errors import NotDelivered
+from npamp_guard.core.memory import Pool
 from npamp_guard.core.messages import Delivery, Response
 from npamp_guard.settings.model import Limits
 from npamp_guard.settings.peers import DialledPeer, LinkSettings
@@ -17,7 +18,7 @@ from npamp_guard.tunnel.dial import DialFailure, dial
 from npamp_guard.tunnel.limits import FIRST_REDIAL_SECONDS, LAST_REDIAL_SECONDS
 from npamp_guard.tunnel.link.messages import VERSION, Hello
 from npamp_guard.tunnel.link.requester import LinkRequester
-from npamp_guard.tunnel.standard.pool import Pool
+from npamp_guard.tunnel.standard.pool import AssociationPool
 from npamp_guard.tunnel.standard.requester import StandardRequester
 from npamp_guard.tunnel.status import PeerStatus, status_of
 
@@ -26,7 +27,12 @@ log = logging.getLogger(__name__)
 
 class Peering:
     def __init__(
-        self, identity: Ed25519PrivateKey, peer: DialledPeer, link: LinkSettings, limits: Limits
+        self,
+        identity: Ed25519PrivateKey,
+        peer: DialledPeer,
+        link: LinkSettings,
+        limits: Limits,
+        replies: Pool,
     ) -> None:
         self.peer = peer
         self.name = peer.name or peer.url
@@ -36,8 +42,9 @@ class Peering:
         self._identity = identity
         self._link = link
         self._limits = limits
+        self._replies = replies
         self._guards: list[LinkRequester] = []  # the newest takes requests; older ones are draining
-        self._pool = Pool(self._dial_standard, limits)
+        self._pool = AssociationPool(self._dial_standard, limits)
         self._keeper: asyncio.Task[None] | None = None
         self._attempt: asyncio.Future[None] | None = None
         self._lost = asyncio.Event()
@@ -140,7 +147,7 @@ class Peering:
 
     async def _dial_guard(self) -> None:
         hello = Hello(VERSION, int(self._link.window_bytes), int(self._limits.body_bytes))
-        requester = LinkRequester(await self._dial(), hello, self._on_retired)
+        requester = LinkRequester(await self._dial(), hello, self._replies, self._limits, self._on_retired)
         try:
             async with asyncio.timeout(self._link.dial_seconds):
                 await requester.greeted()
@@ -154,7 +161,7 @@ class Peering:
         self.last_error = None
 
     async def _dial_standard(self) -> StandardRequester:
-        return StandardRequester(await self._dial(), self._limits, self._on_retired)
+        return StandardRequester(await self._dial(), self._replies, self._limits, self._on_retired)
 
     def _on_retired(self, reason: str | None) -> None:
         """`reason` is None when the association has merely served its purpose."""

@@ -3,19 +3,29 @@
 import asyncio
 from collections.abc import Callable
 
+from npamp_guard.core.memory import Reservation
 from npamp_guard.core.messages import Headers, Request, Response, Socket
-from npamp_guard.core.streams import Pipe
+from npamp_guard.core.streams import Pipe, holding
 from npamp_guard.npamp.errors import Malformed
 from npamp_guard.tunnel.checks import expected_length
+from npamp_guard.tunnel.limits import UNASKED_BYTES
 
 
 class PendingResponse:
-    """Raises `Malformed` for parts that come out of order, or that contradict the head."""
+    """Raises `Malformed` for parts that come out of order, or that contradict the head.
+
+    `claim` accounts for a large part that has arrived, and raises `NoMemory` if that cannot be kept.
+    """
 
     def __init__(
-        self, request: Request, on_abandon: Callable[[], None], on_read: Callable[[int], None] | None = None
+        self,
+        request: Request,
+        claim: Callable[[int], Reservation],
+        on_abandon: Callable[[], None],
+        on_read: Callable[[int], None] | None = None,
     ) -> None:
         self.request = request
+        self._claim = claim
         self._on_read = on_read
         self._on_abandon = on_abandon
         self._outcome: Response | Exception | None = None
@@ -36,6 +46,8 @@ class PendingResponse:
             await self._waiter
         except asyncio.CancelledError:
             self._on_abandon()
+            if isinstance(self._outcome, Response):
+                self._outcome.close()
             raise
         outcome = self._outcome
         assert outcome is not None
@@ -48,7 +60,10 @@ class PendingResponse:
     def whole(self, status: int, headers: Headers, body: bytes, socket: Socket | None = None) -> None:
         if expected_length(self.request, status, headers) not in (None, len(body)):
             raise Malformed("the body's length is not the one that its head declares")
-        self._settle(Response(status, headers, body, socket))
+        if self.begun:
+            raise Malformed("the response has two heads")
+        kept = holding(body, self._claim(len(body))) if len(body) > UNASKED_BYTES else body
+        self._settle(Response(status, headers, kept, socket))
 
     def begin(self, status: int, headers: Headers) -> None:
         remaining = expected_length(self.request, status, headers)
@@ -63,7 +78,10 @@ class PendingResponse:
             self._remaining -= len(data)
             if self._remaining < 0:
                 raise Malformed("the body is longer than its head declares")
+        reservation = self._claim(len(data)) if len(data) > UNASKED_BYTES else None
         self._pipe.feed(data)
+        if reservation is not None:
+            self._pipe.keep_until_read(reservation)
 
     def end(self) -> None:
         if self._pipe is None or self._remaining:

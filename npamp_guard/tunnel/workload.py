@@ -6,18 +6,19 @@ from collections.abc import Coroutine, Hashable
 from typing import Any
 
 from npamp_guard.core.errors import CutShort, Refused, TransportFailure
+from npamp_guard.core.memory import Pool, Reservation
 from npamp_guard.settings.model import Limits
-from npamp_guard.tunnel.limits import MAX_HELD_BYTES
 
 log = logging.getLogger(__name__)
 
 
 class Workload:
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: Limits, requests: Pool, replies: Pool) -> None:
         self.accepting = True
-        self._limits = limits
+        self.limits = limits
+        self.requests = requests  # for what the peer sends
+        self.replies = replies  # for what is put together to send to it
         self._tasks: dict[Hashable, asyncio.Task[None]] = {}
-        self._held_bytes = 0
 
     def __len__(self) -> int:
         return len(self._tasks)
@@ -26,23 +27,24 @@ class Workload:
         task = self._tasks.get(key)
         return task is not None and not task.done()
 
-    def objection(self, size: int) -> str | None:
-        """Why a request of this size cannot be taken now."""
+    def objection(self) -> str | None:
+        """Why a request cannot be taken now."""
         if not self.accepting:
             return "the egress is shutting down"
-        if len(self._tasks) >= self._limits.open_calls:
-            return f"the egress has {self._limits.open_calls} calls open for this peer (limits.open_calls)"
-        if self._held_bytes + size > MAX_HELD_BYTES + self._limits.body_bytes:
-            return "the egress holds too many large requests from this peer"
+        if len(self._tasks) >= self.limits.open_calls:
+            return f"the egress has {self.limits.open_calls} calls open for this peer (limits.open_calls)"
         return None
 
-    def start(self, key: Hashable, size: int, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+    def start(
+        self, key: Hashable, reservation: Reservation, work: Coroutine[Any, Any, None]
+    ) -> asyncio.Task[None]:
+        """`reservation` is released when the work ends, at the latest."""
+
         def finished(task: asyncio.Task[None]) -> None:
-            self._held_bytes -= size
+            reservation.release()
             if self._tasks.get(key) is task:
                 del self._tasks[key]
 
-        self._held_bytes += size
         task = self._tasks[key] = asyncio.create_task(work)
         task.add_done_callback(finished)
         return task

@@ -10,6 +10,7 @@ import pytest
 
 from npamp_guard.core.calls import Effect
 from npamp_guard.core.errors import NotDelivered
+from npamp_guard.core.memory import MemoryBudget
 from npamp_guard.core.messages import Request
 from npamp_guard.core.permit import Permit
 from npamp_guard.net.destinations import Destinations, OwnListeners
@@ -25,7 +26,7 @@ def route_to(*addresses, trust=None, **limits):
 
     destinations = Destinations(None, (), OwnListeners(), resolver)
     trust = trust or ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    return ServerRoute(destinations, Outbound(), Limits(**limits), trust)
+    return ServerRoute(destinations, Outbound(), Limits(**limits), trust, MemoryBudget(1 << 30, 60))
 
 
 async def post(route, port, scheme="http", host="server.test"):

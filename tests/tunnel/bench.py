@@ -1,6 +1,7 @@
 """Diallers and listeners on loopback, with a function where the egress's pipeline would be."""
 
 import asyncio
+from dataclasses import replace
 from fnmatch import fnmatch
 from urllib.parse import urlsplit
 
@@ -8,6 +9,7 @@ import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from npamp_guard.core.calls import Effect, Protocol
+from npamp_guard.core.memory import MemoryBudget
 from npamp_guard.core.messages import Delivery, Request, Response
 from npamp_guard.core.streams import Pipe, read_up_to
 from npamp_guard.identity import key_text, public_key_of
@@ -30,6 +32,11 @@ def delivery(
     fields = ((b"Host", parts.netloc.encode()), *headers, *length)
     request = Request(method, parts.scheme, parts.hostname, parts.port or 80, target, fields, body, websocket)
     return Delivery(request, protocol, **{"label": Effect.READ_ONLY} | beside)
+
+
+def copy_of(delivery):
+    """To send, since a request gives up its body once it is sent."""
+    return replace(delivery, request=delivery.request.copy())
 
 
 def streamed(headers, *chunks, status=200):
@@ -92,7 +99,9 @@ class Bench:
         identity = identity or Ed25519PrivateKey.generate()
         peers = [{"name": "laptop", "key": self.key} | peer for peer in peers or [{}]]
         egress = Egress.model_validate({"listen": "127.0.0.1:0", "peers": peers} | settings)
-        listener = Listener(identity, egress, hop, LinkSettings(**link or {}), Limits(**limits or {}))
+        limits, memory = _bounds(limits)
+        listener = Listener(identity, egress, hop, LinkSettings(**link or {}), limits, memory)
+        listener.memory = memory
         listener.address, listener.identity = await listener.start(), identity
         listener.entry = {"url": f"npamp://{listener.address}", "key": key_text(public_key_of(identity))}
         self._closers.append(listener.close)
@@ -103,7 +112,9 @@ class Bench:
             return lambda url: any(fnmatch(url, pattern) for pattern in patterns)
 
         link = LinkSettings(**{"dial_seconds": 30} | (link or {}))
-        dialler = Dialler(self.identity, peers(*entries), routes, link, Limits(**limits or {}))
+        limits, memory = _bounds(limits)
+        dialler = Dialler(self.identity, peers(*entries), routes, link, limits, memory)
+        dialler.memory = memory
         dialler.start()
         self._closers.append(dialler.close)
         return dialler
@@ -134,6 +145,11 @@ class Bench:
     async def close(self):
         for close in reversed(self._closers):
             await close()
+
+
+def _bounds(limits):
+    limits = Limits(**limits or {})
+    return limits, MemoryBudget(limits.memory_bytes, limits.request_seconds)
 
 
 def peers(*entries):

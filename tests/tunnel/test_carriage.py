@@ -13,7 +13,7 @@ from npamp_guard.core.calls import Decision, Effect, Protocol, Severity, Verdict
 from npamp_guard.core.errors import CutShort, NotDelivered, Refused
 from npamp_guard.core.messages import Response, end_to_end
 from tests.tunnel import stranger as s
-from tests.tunnel.bench import EVENTS, JSON, Server, body_of, delivery, streamed
+from tests.tunnel.bench import EVENTS, JSON, Server, body_of, copy_of, delivery, streamed
 
 CALL = b'{ "jsonrpc":"2.0", "id":7,\n"method":"tools/call","params":{"name":"caf\\u00e9"}}'
 RESULT = b'{"result": {"n":1.50},"id":7 ,"jsonrpc":"2.0"}'
@@ -33,7 +33,7 @@ async def test_a_call_and_all_that_travels_beside_it_arrive_unchanged(bench):
     headers = ((b"Authorization", b"Bearer t"), (b"X-Twice", b"1"), (b"x-twice", b"\xff 2"))
     sent = delivery(CALL, headers=headers, label=Effect.IDEMPOTENT_WRITE, agent="billing", traceparent="00-a")
 
-    assert await ingress.send(sent) == server.reply
+    assert await ingress.send(copy_of(sent)) == server.reply
 
     assert server.got == [replace(sent, caller="laptop", rpc_method="tools/call")]
     assert summary(tap.up) == [(s.REQUEST, s.MCP, CALL)]
@@ -189,7 +189,7 @@ async def test_an_experimental_id_needs_a_peer_configured_for_it(bench, protocol
     ingress, tap = await bench.tapped(server, carries=carries)
     sent = delivery(b'{"messages":[]}', protocol, headers=JSON)
 
-    assert await body_of(await ingress.send(sent)) == b"".join(chunks)
+    assert await body_of(await ingress.send(copy_of(sent))) == b"".join(chunks)
 
     assert (server.got[0].request, server.got[0].protocol) == (sent.request, protocol)
     assert {wire.protocol for wire in tap.standard(tap.up + tap.down)} == {expected}
@@ -348,7 +348,7 @@ async def test_recorded_traffic_crosses_unchanged(bench, public_data):
             url=urlsplit(record["url"])._replace(scheme="http").geturl(),
             headers=fields(record["request_headers"]),
         )
-        response = await ingress.send(sent)
+        response = await ingress.send(copy_of(sent))
         assert server.got[-1].request == sent.request
         assert (response.status, response.headers) == (server.reply.status, server.reply.headers)
         assert await body_of(response) == body

@@ -1,10 +1,12 @@
-"""Refusing a body that is too large to read, so that its sender still gets an answer it understands."""
+"""Refusing a body that is too large, or finds no memory, with an answer that its sender understands."""
 
 import json
 import re
 
 from npamp_guard.core.adapter import Unreadable
 from npamp_guard.core.calls import Verdict, denial
+from npamp_guard.core.errors import TooLarge
+from npamp_guard.core.memory import NoMemory
 from npamp_guard.core.text import size_text
 from npamp_guard.protocols.http.errors import HttpErrors
 from npamp_guard.protocols.jsonrpc.messages import Message
@@ -37,7 +39,8 @@ def request_in(body: bytes) -> Message | None:
     return {"id": json.loads(identifier[1]), "method": method[1].decode()}
 
 
-def refusal(body: bytes, limit: int) -> Unreadable:
+def refusal(body: bytes, problem: TooLarge | NoMemory) -> Unreadable:
     request = request_in(body)
     errors = HttpErrors(413) if request is None else mcp.errors([request])
-    return Unreadable(verdict(limit), errors, forwardable=False)
+    refused = verdict(problem.limit) if isinstance(problem, TooLarge) else problem.verdict
+    return Unreadable(refused, errors, forwardable=False)

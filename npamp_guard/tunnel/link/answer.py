@@ -3,14 +3,16 @@
 import itertools
 
 from npamp_guard.core.errors import CutShort, NotDelivered, Refused, TransportFailure
+from npamp_guard.core.memory import Pool
 from npamp_guard.core.messages import Delivery, Hop, Request, Response, Socket, media_type
 from npamp_guard.formats.sse import MEDIA_TYPE as EVENT_STREAM
+from npamp_guard.formats.sse import Event
 from npamp_guard.npamp.bridge import failures, jsonrpc
 from npamp_guard.npamp.bridge.envelope import ASKING, Frame, FrameType
 from npamp_guard.npamp.bridge.failures import Code
 from npamp_guard.npamp.bridge.registry import ProtocolId
 from npamp_guard.npamp.errors import Malformed
-from npamp_guard.tunnel import checks
+from npamp_guard.tunnel import checks, rpc
 from npamp_guard.tunnel.bodies import BodyReader, EventReader, is_small
 from npamp_guard.tunnel.carriage import is_compressed
 from npamp_guard.tunnel.limits import MAX_TEXT, MAX_UNANSWERED
@@ -39,10 +41,13 @@ class Conversations:
 
 
 class Answer:
-    def __init__(self, link: Link, exchange: bytes, opening: Frame, conversations: Conversations) -> None:
-        self.allowance = Allowance(link)
+    def __init__(
+        self, link: Link, exchange: bytes, opening: Frame, conversations: Conversations, replies: Pool
+    ) -> None:
+        self.allowance = Allowance(link, exchange)
         self.socket: LinkedSocket | None = None
         self._link = link
+        self._reservation = replies.reserve()
         self._exchange = exchange
         self._protocol = opening.protocol
         self._conversations = conversations
@@ -51,16 +56,21 @@ class Answer:
         self._session: Session | None = None
         self._limit = min(link.ours.body_bytes, link.theirs.body_bytes)
 
-    async def give(self, hop: Hop, delivery: Delivery, message: jsonrpc.Message | None) -> None:
-        self._session = session_of(delivery.request)
+    def expect(self, request: Request, message: jsonrpc.Message | None) -> None:
+        self._session = session_of(request)
         if message is not None and self._owes_reply:
             self._request_id = message.id
             self._conversations.unanswered.put((self._session, message.id), self._exchange)
+
+    async def give(self, hop: Hop, delivery: Delivery) -> None:
         try:
             response = await hop(delivery)
             try:
                 await self._relay(delivery.request, response)
+            except Refused as refused:  # for want of memory, when the call has already run
+                raise CutShort(refused.verdict.explanation) from None
             finally:
+                self._reservation.release()
                 response.close()
         except Malformed as error:
             self.fail(CutShort(f"the server's response cannot be carried: {error}"))
@@ -68,6 +78,7 @@ class Answer:
             self.fail(as_failure(error))
 
     def fail(self, failure: Refused | TransportFailure, code: Code = Code.NOT_DELIVERED) -> None:
+        self._link.room.forget(self._exchange)
         if self.socket is not None:
             self.socket.close(INTERNAL_ERROR, str(failure))
             return
@@ -88,13 +99,13 @@ class Answer:
         if response.socket is not None:
             await self._relay_socket(head, response.socket)
             return
-        body = BodyReader(response)
+        body = BodyReader(response, self._reservation)
         content = "" if is_compressed(response.headers) else media_type(response.headers)
         if self._protocol in _BYTE_CLASSES:
             reply = _BYTE_CLASSES[self._protocol](self._exchange, response)
             fits_class = response.status < 600  # any other status travels on the link alone
             if fits_class and is_small(response) and (whole := await body.whole(self._limit)) is not None:
-                await self._link.channel.drain()
+                await self._link.make_room(self._exchange, len(whole))
                 self._link.send(head._replace(final=True), [reply.whole(whole)])
             else:
                 self._link.send(head, reply.head() if fits_class else [])
@@ -110,7 +121,10 @@ class Answer:
         self.socket = LinkedSocket(self._link, self._exchange, lambda: None)
         self.allowance = self.socket.allowance
         self._link.send(head)
-        await join(self.socket, server)
+        try:
+            await join(self.socket, server)
+        finally:
+            self.socket.discard()
 
     async def _relay_chunks(
         self, reply: HttpReply | OpaqueReply, body: BodyReader, may_be_mcp: Request | None
@@ -136,20 +150,25 @@ class Answer:
 
     async def _relay_events(self, reader: EventReader, reply: StreamReply | None) -> None:
         while events := await reader.events():
-            for batch in framing.batches(events, reply.event if reply else self._mcp_frame):
-                await self.allowance.spend(batch.octets)
-                self._link.send(Body(self._exchange, batch.framing), batch.frames)
+            await self._send_events(events, reply)
+            del events  # the next may be long in coming
             if reply and reply.ended:
                 self._owes_reply = False
+
+    async def _send_events(self, events: list[Event], reply: StreamReply | None) -> None:
+        for batch in framing.batches(events, reply.event if reply else self._mcp_frame):
+            await self.allowance.spend(batch.octets)
+            self._link.send(Body(self._exchange, batch.framing), batch.frames)
 
     async def _relay_document(self, head: Head, body: BodyReader, *, wait: bool) -> None:
         """A JSON-RPC reply rides its own frame. Anything else, a 401's page for one, rides the link."""
         whole = await body.whole(self._limit) if wait else None
-        frame = self._reply_frame(jsonrpc.parse(whole)) if whole else None
+        frame = self._reply_frame(rpc.parse(whole)) if whole else None
         if frame is not None or whole == b"":
-            await self._link.channel.drain()
+            await self._link.make_room(self._exchange, len(whole or b""))
             self._link.send(Head(head.exchange, head.status, head.fields, True), [frame] if frame else [])
             return
+        del whole
         self._link.send(head)
         while chunk := await body.chunk():
             await self.allowance.spend(len(chunk))
@@ -157,7 +176,7 @@ class Answer:
         self._link.send(End(self._exchange))
 
     def _mcp_frame(self, data: bytes) -> Frame | None:
-        message = jsonrpc.parse(data)
+        message = rpc.parse(data)
         if message is None:
             return None
         if message.type in ASKING:

@@ -10,8 +10,9 @@ from npamp_guard.tunnel.link.messages import Credit
 class Allowance:
     """The sender's side. While any credit is left one more message may go, so that none is ever split."""
 
-    def __init__(self, link: Link) -> None:
-        self._channel = link.channel
+    def __init__(self, link: Link, exchange: bytes) -> None:
+        self._link = link
+        self._exchange = exchange
         self._left = link.theirs.window_bytes
         self._granted = asyncio.Event()
 
@@ -19,13 +20,13 @@ class Allowance:
         self._left += octets
         self._granted.set()
 
-    async def spend(self, octets: int) -> None:
+    async def spend(self, octets: int, overhead: int = 0) -> None:
         """Also waits for the connection, since a peer may grant credit and yet read nothing."""
-        await self._channel.drain()
         while self._left <= 0:
             self._granted.clear()
             await self._granted.wait()
-        self._left -= octets
+        self._left -= octets + overhead
+        await self._link.make_room(self._exchange, octets)
 
 
 class Window:

@@ -3,13 +3,16 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from npamp_guard.core.memory import Pool
 from npamp_guard.npamp.bridge.envelope import ContentType, Frame, FrameType, SafetyLabel
 from npamp_guard.npamp.bridge.registry import ProtocolId
 from npamp_guard.npamp.errors import Malformed
+from npamp_guard.settings.model import Limits
 from npamp_guard.tunnel.channel import Channel
 from npamp_guard.tunnel.limits import MAX_FRAME_MESSAGE, MAX_HEAD_BYTES
 from npamp_guard.tunnel.link import messages
 from npamp_guard.tunnel.link.messages import Hello, Message, Overflow
+from npamp_guard.tunnel.link.room import OFFER, Room
 
 # A link message and what it describes. With none described, the one frame is its own, for its label.
 # A frame that needs no description has no message.
@@ -24,7 +27,7 @@ class Assembler:
         self._message: Message | None = None
         self._expected = 0
         self._frames: list[Frame] = []
-        self._overflow = bytearray()
+        self._overflow: list[bytes] = []
         self._size = 0
 
     def feed(self, frame: Frame) -> Group | None:
@@ -35,8 +38,8 @@ class Assembler:
         if frame.protocol == ProtocolId.GUARD_LINK:
             return self._read_message(frame)
         if self._overflow:
-            frame.message += self._overflow
-            self._overflow = bytearray()
+            frame.message = b"".join([frame.message, *self._overflow])
+            self._overflow = []
         self._frames.append(frame)
         if len(self._frames) < self._expected:
             return None
@@ -49,7 +52,7 @@ class Assembler:
             raise Malformed("a link message is a CBOR notification")
         message, count = messages.decode(frame.message)
         if isinstance(message, Overflow):
-            self._overflow += message.octets
+            self._overflow.append(message.octets)
             return None
         if self._message is not None or self._overflow:
             raise Malformed("a link message came where a standard frame was due")
@@ -65,12 +68,23 @@ def described(frames: list[Frame]) -> list[Frame]:
 
 
 class Link:
-    def __init__(self, channel: Channel, hello: Hello) -> None:
+    def __init__(self, channel: Channel, hello: Hello, incoming: Pool, limits: Limits) -> None:
         self.channel = channel
+        self.room = Room(self.send, incoming, limits)
         self.ours = hello
         self.assembler = Assembler(hello.body_bytes)
         self.greeted = False
         self.theirs = hello  # until the peer's own arrives
+
+    def greet(self) -> None:
+        self.send(self.ours)
+        self.send(OFFER)
+
+    async def make_room(self, exchange: bytes, octets: int) -> None:
+        """Waits until the peer and the connection can take a message of this size. Raises `Refused`."""
+        if self.room.must_ask(octets):
+            await self.room.ask(exchange, octets)
+        await self.channel.drain()
 
     def accept_greeting(self, hello: Hello) -> None:
         if self.greeted or hello.window_bytes <= 0 or hello.body_bytes <= 0:

@@ -85,12 +85,26 @@ class Draining(NamedTuple):
     reason: str
 
 
-type Message = (
-    Hello | Open | Head | Body | End | Credit | Cancel | Refusal | Failure | Close | Overflow | Draining
+class Reserve(NamedTuple):
+    exchange: bytes
+    octets: int
+
+
+class Reserved(NamedTuple):
+    exchange: bytes
+    granted: bool
+
+
+type _OfAnExchange = (
+    Open | Head | Body | End | Credit | Cancel | Refusal | Failure | Close | Reserve | Reserved
 )
+type Message = Hello | Overflow | Draining | _OfAnExchange
 
 # A message's type on the wire is its place here.
-_TYPES = (Hello, Open, Head, Body, End, Credit, Cancel, Refusal, Failure, Close, Overflow, Draining)
+_TYPES = (
+    *(Hello, Open, Head, Body, End, Credit, Cancel, Refusal, Failure, Close, Overflow, Draining),
+    *(Reserve, Reserved),  # only to a guard that has offered to answer them
+)
 _CODES = {kind: code for code, kind in enumerate(_TYPES)}
 _FIELD_TYPES: list[list[object]] = [
     [typing.get_origin(hint) or hint for hint in kind.__annotations__.values()] for kind in _TYPES

@@ -3,16 +3,19 @@
 import asyncio
 import itertools
 from collections.abc import Callable
+from functools import partial
 
 from npamp_guard.core.calls import Decision, Effect, Protocol, Severity, Verdict, denial
 from npamp_guard.core.errors import CutShort, NotDelivered, Refused
+from npamp_guard.core.memory import NoMemory, Pool
 from npamp_guard.core.messages import Delivery, Request, Response
 from npamp_guard.core.text import printable
-from npamp_guard.npamp.bridge import failures, http, jsonrpc
+from npamp_guard.npamp.bridge import failures, http
 from npamp_guard.npamp.bridge.envelope import ASKING, Frame, FrameType
 from npamp_guard.npamp.bridge.registry import ProtocolId
 from npamp_guard.npamp.errors import Malformed
-from npamp_guard.tunnel import carriage, checks
+from npamp_guard.settings.model import Limits
+from npamp_guard.tunnel import carriage, checks, rpc
 from npamp_guard.tunnel.channel import Channel
 from npamp_guard.tunnel.limits import MAX_TEXT, MAX_UNANSWERED
 from npamp_guard.tunnel.link import framing
@@ -31,7 +34,10 @@ from npamp_guard.tunnel.link.messages import (
     Message,
     Open,
     Refusal,
+    Reserve,
+    Reserved,
 )
+from npamp_guard.tunnel.link.room import OFFER
 from npamp_guard.tunnel.link.sockets import INTERNAL_ERROR, LinkedSocket
 from npamp_guard.tunnel.pending import PendingResponse
 from npamp_guard.tunnel.sessions import Recent, Session, announced_session, session_of
@@ -43,7 +49,9 @@ class _Exchange:
     ) -> None:
         self.id = identifier
         self.window = Window(link, identifier)
-        self.pending = PendingResponse(request, lambda: abandon(identifier), self.window.consumed)
+        self.pending = PendingResponse(
+            request, partial(link.room.claim, identifier), partial(abandon, identifier), self.window.consumed
+        )
         self.socket: LinkedSocket | None = None
         self.session: Session | None = None  # known once the body has begun
 
@@ -63,9 +71,16 @@ class _Exchange:
 class LinkRequester:
     """`on_retired` is called once, when the association can take no more requests."""
 
-    def __init__(self, channel: Channel, hello: Hello, on_retired: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        channel: Channel,
+        hello: Hello,
+        incoming: Pool,
+        limits: Limits,
+        on_retired: Callable[[str], None],
+    ) -> None:
         self.channel = channel
-        self._link = Link(channel, hello)
+        self._link = Link(channel, hello, incoming, limits)
         self._on_retired = on_retired
         self._retired: str | None = None
         self._settled = asyncio.Event()
@@ -73,7 +88,7 @@ class LinkRequester:
         self._exchanges: dict[bytes, _Exchange] = {}
         self._asked: Recent[bytes] = Recent(MAX_UNANSWERED)  # the correlation ids of servers' requests
         channel.start(self._on_frame, self._on_malformed, self._on_closed)
-        self._link.send(hello)
+        self._link.greet()
 
     @property
     def usable(self) -> bool:
@@ -94,16 +109,21 @@ class LinkRequester:
         if len(request.body) > (limit := self._link.theirs.body_bytes):
             reason = f"The request is larger than the {limit} bytes that peer {self.channel.name} takes."
             raise Refused(denial("limits.body_bytes", reason, "Raise `limits.body_bytes` on the egress."))
-        await self.channel.drain()
-        if not self.usable:
-            raise NotDelivered(
-                f"the association with peer {self.channel.name} ended before the request was sent"
-            )
         identifier = b"%x" % next(self._numbers)
+        has_asked = self._link.room.must_ask(len(request.body))
         try:
+            await self._link.make_room(identifier, len(request.body))
+            if not self.usable:
+                name = self.channel.name
+                raise NotDelivered(f"the association with peer {name} ended before the request was sent")
             self._open(identifier, delivery)
-        except Malformed as error:
-            raise NotDelivered(f"the request cannot be carried: {error}") from None
+        except BaseException as error:
+            if has_asked:
+                self._link.send(Cancel(identifier))
+            if isinstance(error, Malformed):
+                raise NotDelivered(f"the request cannot be carried: {error}") from None
+            raise
+        request.release()
         exchange = self._exchanges[identifier] = _Exchange(self._link, identifier, request, self._abandon)
         return await exchange.pending.response()
 
@@ -145,6 +165,7 @@ class LinkRequester:
 
     def _abandon(self, identifier: bytes) -> None:
         if self._exchanges.pop(identifier, None) is not None:
+            self._link.room.forget(identifier)
             self._link.send(Cancel(identifier))
 
     def _on_frame(self, frame: Frame) -> None:
@@ -156,8 +177,13 @@ class LinkRequester:
 
     def _dispatch(self, message: Message | None, frames: list[Frame]) -> None:
         match message:
-            case Head() | Body() | End() | Credit() | Close() | Refusal() | Failure():
+            case Head() | Body() | End() | Close() | Refusal() | Failure() | Reserve():
                 identifier = message.exchange
+            case Credit():
+                identifier = message.exchange
+                self._link.room.peer_answers |= message == OFFER
+            case Reserved():
+                return self._link.room.receive(message)
             case None if frames[0].type in ASKING:
                 return self.channel.reject_uncarried(frames[0], " toward an ingress")
             case None:
@@ -174,6 +200,10 @@ class LinkRequester:
         try:
             if self._advance(exchange, message, described(frames)):
                 self._exchanges.pop(identifier, None)
+                self._link.room.forget(identifier)
+        except NoMemory as refused:
+            self._abandon(identifier)
+            exchange.fail(CutShort(refused.verdict.explanation))
         except Malformed as error:
             self._abandon(identifier)
             exchange.fail(CutShort(f"peer {self.channel.name} sent a broken response: {error}"))
@@ -190,7 +220,7 @@ class LinkRequester:
                 exchange.feed(framing.rejoin(message.framing, frames))
                 for frame in frames:
                     if frame.type is FrameType.REQUEST:
-                        self._asked.put((exchange.session, jsonrpc.read(frame).id), frame.correlation)
+                        self._asked.put((exchange.session, rpc.read(frame).id), frame.correlation)
                 return False
             case End():
                 exchange.pending.end()
@@ -199,6 +229,9 @@ class LinkRequester:
             case Failure():
                 kind = CutShort if message.may_have_run or exchange.pending.begun else NotDelivered
                 exchange.fail(kind(printable(message.text, MAX_TEXT)))
+            case Reserve():
+                self._link.room.receive(message)
+                return False
             case Credit() if exchange.socket is not None:
                 exchange.socket.allowance.grant(message.octets)
                 return False
@@ -242,6 +275,7 @@ class LinkRequester:
         if not self._link.greeted:
             reason = f"{reason}; is this guard's key among its `egress.peers`?"
         self._retire(reason)
+        self._link.room.close()
         exchanges, self._exchanges = self._exchanges, {}
         for exchange in exchanges.values():
             exchange.fail(CutShort(f"the association with peer {self.channel.name} ended: {reason}"))

@@ -4,13 +4,14 @@ from collections.abc import Callable
 
 from npamp_guard.core.calls import Protocol
 from npamp_guard.core.errors import NotDelivered
+from npamp_guard.core.memory import NoMemory
 from npamp_guard.core.messages import Delivery, Hop, Request
 from npamp_guard.npamp.bridge import http, jsonrpc, opaque
 from npamp_guard.npamp.bridge.envelope import MAX_FIELD, Frame, FrameType
 from npamp_guard.npamp.bridge.failures import Code
 from npamp_guard.npamp.bridge.registry import JSON_RPC, ProtocolId
 from npamp_guard.npamp.errors import Malformed
-from npamp_guard.tunnel import carriage, checks
+from npamp_guard.tunnel import carriage, checks, rpc
 from npamp_guard.tunnel.channel import Channel
 from npamp_guard.tunnel.limits import MAX_TEXT
 from npamp_guard.tunnel.link.answer import Answer, Conversations
@@ -24,7 +25,10 @@ from npamp_guard.tunnel.link.messages import (
     Message,
     Open,
     OtherVersion,
+    Reserve,
+    Reserved,
 )
+from npamp_guard.tunnel.link.room import OFFER
 from npamp_guard.tunnel.link.sockets import INTERNAL_ERROR
 from npamp_guard.tunnel.workload import Workload
 
@@ -37,7 +41,7 @@ class LinkResponder:
     def __init__(
         self, channel: Channel, hello: Hello, hop: Hop, workload: Workload, unlinked: Callable[[Frame], None]
     ) -> None:
-        self._link = Link(channel, hello)
+        self._link = Link(channel, hello, workload.requests, workload.limits)
         self._hop = hop
         self._workload = workload
         self._unlinked = unlinked
@@ -63,6 +67,9 @@ class LinkResponder:
         if self._link.greeted:
             self._link.channel.close(f"the guard link is broken: {error}")
 
+    def close(self) -> None:
+        self._link.room.close()
+
     def announce_draining(self) -> None:
         if self._link.greeted:
             self._link.send(Draining("the egress is shutting down"))
@@ -71,17 +78,21 @@ class LinkResponder:
         match message:
             case Hello():
                 self._link.accept_greeting(message)
-                self._link.send(self._link.ours)
+                self._link.greet()
                 if not self._workload.accepting:
                     self.announce_draining()
             case _ if not self._link.greeted:
                 raise Malformed("the link did not start with a greeting")
             case Open() if len(frames) == 1:
                 self._open(message, frames[0])
+            case Reserve() | Reserved():
+                self._link.room.receive(message)
             case Credit():
+                self._link.room.peer_answers |= message == OFFER
                 if answer := self._answers.get(message.exchange):
                     answer.allowance.grant(message.octets)
             case Cancel():
+                self._link.room.forget(message.exchange)
                 if self._answers.pop(message.exchange, None):
                     self._workload.cancel(("link", message.exchange))
             case Close():
@@ -101,7 +112,7 @@ class LinkResponder:
         key = "link", identifier
         if not 0 < len(identifier) <= MAX_FIELD or key in self._workload:
             raise Malformed("an exchange's id is empty, too long or in use")
-        answer = Answer(self._link, identifier, frame, self._conversations)
+        answer = Answer(self._link, identifier, frame, self._conversations, self._workload.replies)
         if frame.protocol != ProtocolId.GUARD_LINK and not carriage.is_agreed(
             self._link.channel.peer, frame.protocol
         ):
@@ -113,25 +124,29 @@ class LinkResponder:
         except Malformed as error:
             answer.fail(NotDelivered(f"the egress cannot read the request: {error}"), Code.ENVELOPE_MALFORMED)
             return
-        size = len(frame.message) + len(opening.fields) + len(opening.target)
-        if objection := self._workload.objection(size):
+        if objection := self._workload.objection():
             answer.fail(NotDelivered(objection))
             return
-        self._answers[identifier] = answer
-        self._workload.start(key, size, self._serve(identifier, answer, delivery, message))
-
-    async def _serve(
-        self, identifier: bytes, answer: Answer, delivery: Delivery, message: jsonrpc.Message | None
-    ) -> None:
+        request = delivery.request
         try:
-            await answer.give(self._hop, delivery, message)
+            request.reservation = self._link.room.claim(identifier, len(request.body))
+        except NoMemory as refused:
+            answer.fail(refused)
+            return
+        answer.expect(request, message)
+        self._answers[identifier] = answer
+        self._workload.start(key, request.reservation, self._serve(identifier, answer, delivery))
+
+    async def _serve(self, identifier: bytes, answer: Answer, delivery: Delivery) -> None:
+        try:
+            await answer.give(self._hop, delivery)
         finally:
             self._answers.pop(identifier, None)
 
     def _delivery(self, opening: Open, frame: Frame) -> tuple[Delivery, jsonrpc.Message | None]:
         if frame.type is FrameType.REQUEST and frame.correlation != opening.exchange:
             raise Malformed("the correlation id is not the exchange's")
-        message = jsonrpc.read(frame) if frame.protocol in JSON_RPC else None
+        message = rpc.read(frame) if frame.protocol in JSON_RPC else None
         request = Request(
             opening.method,
             opening.scheme,

@@ -5,19 +5,21 @@ from collections import deque
 from collections.abc import Callable
 
 from npamp_guard.core.errors import Refused, SocketClosed
+from npamp_guard.core.memory import NoMemory, Reservation
 from npamp_guard.core.messages import Socket, SocketMessage
 from npamp_guard.npamp.bridge import opaque, stream
 from npamp_guard.npamp.bridge.envelope import Frame
 from npamp_guard.npamp.bridge.registry import ProtocolId
 from npamp_guard.npamp.errors import Malformed
 from npamp_guard.tunnel.carriage import effect_of, label_for
+from npamp_guard.tunnel.limits import UNASKED_BYTES
 from npamp_guard.tunnel.link.credit import Allowance, Window
 from npamp_guard.tunnel.link.link import Link
 from npamp_guard.tunnel.link.messages import Close
 
 TEXT = b"text/plain; charset=utf-8"
 MESSAGE_COST = 64  # of credit, beside a message's length, so that empty ones are bounded too
-POLICY_VIOLATION, TOO_BIG, INTERNAL_ERROR = 1008, 1009, 1011  # RFC 6455 §7.4.1
+POLICY_VIOLATION, TOO_BIG, INTERNAL_ERROR, TRY_AGAIN = 1008, 1009, 1011, 1013  # RFC 6455 §7.4.1, and IANA
 _MAX_REASON = 123  # octets (RFC 6455 §5.5)
 
 
@@ -25,23 +27,25 @@ class LinkedSocket:
     """A `Socket` whose other end is the peer's."""
 
     def __init__(self, link: Link, exchange: bytes, on_closed: Callable[[], object]) -> None:
-        self.allowance = Allowance(link)
+        self.allowance = Allowance(link, exchange)
         self._link = link
         self._exchange = exchange
         self._on_closed = on_closed
         self._window = Window(link, exchange)
         self._producer = stream.Producer(ProtocolId.WEBSOCKET, exchange)
         self._consumer = stream.Consumer()
-        self._inbox: deque[tuple[SocketMessage, int]] = deque()
+        self._inbox: deque[tuple[SocketMessage, int, Reservation | None]] = deque()
+        self._lent: Reservation | None = None  # for the message that was received last
         self._changed = asyncio.Event()
         self._closed: tuple[int, str] | None = None
 
     async def receive(self) -> SocketMessage:
+        self._release_lent()
         while not self._inbox:
             self._raise_if_closed()
             self._changed.clear()
             await self._changed.wait()
-        message, cost = self._inbox.popleft()
+        message, cost, self._lent = self._inbox.popleft()
         self._window.consumed(cost)
         return message
 
@@ -51,16 +55,27 @@ class LinkedSocket:
         if len(octets) > limit:
             self.close(TOO_BIG, f"a message is larger than {limit} bytes (the peer's limits.body_bytes)")
         self._raise_if_closed()
-        await self.allowance.spend(len(octets) + MESSAGE_COST)
+        try:
+            await self.allowance.spend(len(octets), MESSAGE_COST)
+        except Refused as refused:
+            self.close(TRY_AGAIN, refused.verdict.reason)
         self._raise_if_closed()
         frame = opaque.declare(self._producer.event(octets), media_type)
         frame.label = label_for(message.label)
         self._link.send(None, [frame])
 
     def close(self, code: int = 1000, reason: str = "") -> None:
+        self.discard()
         if self._closed is None:
             self._link.send(Close(self._exchange, code, _fitted(reason)), [self._producer.end()])
             self.ended(code, reason)
+
+    def discard(self) -> None:
+        """Nothing more will be received."""
+        self._release_lent()
+        while self._inbox:
+            self._lent = self._inbox.popleft()[2]
+            self._release_lent()
 
     def feed(self, frame: Frame) -> None:
         """Raises `Malformed`."""
@@ -71,7 +86,13 @@ class LinkedSocket:
             data = frame.message.decode() if frame.media_type == TEXT else frame.message
         except UnicodeDecodeError:
             raise Malformed("a text message is not UTF-8") from None
-        self._inbox.append((SocketMessage(data, effect_of(frame)), cost))
+        size = len(frame.message)
+        try:
+            reservation = self._link.room.claim(self._exchange, size) if size > UNASKED_BYTES else None
+        except NoMemory as refused:
+            self.close(TRY_AGAIN, refused.verdict.reason)
+            return
+        self._inbox.append((SocketMessage(data, effect_of(frame)), cost, reservation))
         self._changed.set()
 
     def ended(self, code: int, reason: str) -> None:
@@ -80,7 +101,13 @@ class LinkedSocket:
             self._closed = code if 1000 <= code < 5000 else INTERNAL_ERROR, _fitted(reason)
             self._changed.set()
             self.allowance.grant(1 << 62)  # wakes whoever is waiting to send
+            self._link.room.forget(self._exchange)
             self._on_closed()
+
+    def _release_lent(self) -> None:
+        if self._lent is not None:
+            self._lent.release()
+            self._lent = None
 
     def _raise_if_closed(self) -> None:
         if self._closed is not None:
@@ -104,6 +131,8 @@ async def _relay(source: Socket, sink: Socket) -> None:
                 await sink.send(message)
             except SocketClosed:
                 continue  # the other relay ends the socket, once it has passed on the sink's last words
+            finally:
+                del message  # the next may be long in coming
     except SocketClosed as closed:
         sink.close(closed.code, closed.reason)
     except Refused as refused:

@@ -13,7 +13,7 @@ from npamp_guard.npamp.bridge.envelope import FINAL, Frame, FrameType
 from npamp_guard.npamp.bridge.registry import ProtocolId
 from npamp_guard.npamp.errors import Malformed
 from npamp_guard.protocols.http.errors import NO_RETRY
-from npamp_guard.tunnel import checks
+from npamp_guard.tunnel import checks, rpc
 from npamp_guard.tunnel.limits import HEAD_GRACE_SECONDS
 from npamp_guard.tunnel.pending import PendingResponse
 
@@ -52,7 +52,7 @@ class EventExchange:
         return frame.type is FrameType.STREAM_END
 
     def _take_reply(self, frame: Frame) -> None:
-        if self.request is None or not jsonrpc.read(frame).answers(self.request.id):
+        if self.request is None or not rpc.read(frame).answers(self.request.id):
             raise Malformed("the reply is not one to this request")
         self.succeeded = frame.type is FrameType.RESPONSE
         if self.pending.begun:

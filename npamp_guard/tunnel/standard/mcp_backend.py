@@ -18,6 +18,7 @@ from functools import partial
 from npamp_guard.core.calls import TOOL_CALL, Effect, Protocol
 from npamp_guard.core.errors import CutShort, Refused, TransportFailure
 from npamp_guard.core.messages import Delivery, Headers, Hop, Response, header
+from npamp_guard.core.streams import read_up_to
 from npamp_guard.formats import strict_json
 from npamp_guard.npamp.bridge import failures, jsonrpc
 from npamp_guard.npamp.bridge.envelope import ASKING, Frame, FrameType
@@ -26,7 +27,7 @@ from npamp_guard.npamp.bridge.jsonrpc import Message
 from npamp_guard.npamp.errors import Malformed
 from npamp_guard.protocols.jsonrpc.messages import INTERNAL_ERROR
 from npamp_guard.protocols.mcp import messages as mcp
-from npamp_guard.tunnel import limits
+from npamp_guard.tunnel import limits, rpc
 from npamp_guard.tunnel.bodies import BodyReader, EventReader, is_event_stream
 from npamp_guard.tunnel.channel import Channel
 from npamp_guard.tunnel.replies import from_server
@@ -102,7 +103,7 @@ class McpBackend:
         try:
             if frame.type is FrameType.ERROR and (error := failures.read(frame)):
                 raise Malformed(f"{error.code}: {error.text}")
-            reply = jsonrpc.read(frame)
+            reply = rpc.read(frame)
             if reply.id != request_id:
                 raise Malformed("the reply's id is not its request's")
         except Malformed as problem:
@@ -188,7 +189,7 @@ class McpBackend:
         ):
             self._version, self._modern = version.encode(errors="replace"), None
         elif request.method == mcp.TOOLS_LIST and modern_version(request):
-            self._routing.learn(reply.at("result", "tools"))
+            self._routing.learn((jsonrpc.parse(reply.raw) or reply).at("result", "tools"))
 
     async def _learn_tools(self, like: Message) -> None:
         """Only a tool's schema says which of its arguments must be repeated in headers."""
@@ -252,27 +253,28 @@ class McpBackend:
             opened.set()
 
     async def _messages(self, response: Response, cursor: _Cursor) -> AsyncIterator[Message]:
-        body = BodyReader(response)
-        if not is_event_stream(response):
-            if (whole := await body.whole(self._limit)) is None:
-                raise CutShort(
-                    f"the reply is larger than the {self._limit} bytes of one frame or limits.body_bytes"
-                )
-            if message := jsonrpc.parse(whole):
-                yield message
-            return
-        reader = EventReader(body, self._limit)
-        while events := await reader.events():
-            for event in events:
-                if found := _EVENT_ID.findall(event.raw):
-                    cursor.event_id = found[-1]
-                if message := jsonrpc.parse(event.data or b""):
+        with self._workload.replies.reserve() as reservation:
+            body = BodyReader(response, reservation)
+            if not is_event_stream(response):
+                if (whole := await body.whole(self._limit)) is None:
+                    raise CutShort(
+                        f"the reply is larger than the {self._limit} bytes of one frame or limits.body_bytes"
+                    )
+                if message := rpc.parse(whole):
                     yield message
+                return
+            reader = EventReader(body, self._limit)
+            while events := await reader.events():
+                for event in events:
+                    if found := _EVENT_ID.findall(event.raw):
+                        cursor.event_id = found[-1]
+                    if message := rpc.parse(event.data or b""):
+                        yield message
 
     async def _discard(self, response: Response) -> None:
         with closing(response), contextlib.suppress(TimeoutError):
             async with asyncio.timeout(limits.STREAM_OPENING_SECONDS):
-                await BodyReader(response).whole(limits.CHUNK_BYTES)
+                await read_up_to(response.body, limits.CHUNK_BYTES)
 
     async def _open_stream(self, cursor: _Cursor) -> Response:
         resumption = ((b"last-event-id", cursor.event_id),) if cursor.event_id else ()

@@ -10,11 +10,11 @@ from npamp_guard.core.errors import CutShort, NotDelivered
 from npamp_guard.core.messages import Response
 from npamp_guard.core.streams import Pipe
 from npamp_guard.formats import sse
-from npamp_guard.npamp.bridge import jsonrpc
 from npamp_guard.npamp.bridge.envelope import Frame, FrameType
 from npamp_guard.npamp.bridge.failures import Code
 from npamp_guard.npamp.bridge.jsonrpc import Message
 from npamp_guard.npamp.errors import Malformed
+from npamp_guard.tunnel import rpc
 from npamp_guard.tunnel.channel import Channel
 from npamp_guard.tunnel.limits import MAX_BACKLOG, MAX_UNANSWERED
 from npamp_guard.tunnel.sessions import Recent
@@ -77,7 +77,7 @@ class McpFrontend:
 
     def on_frame(self, frame: Frame) -> None:
         try:
-            message = jsonrpc.read(frame)
+            message = rpc.read(frame)
         except Malformed as error:
             self._channel.reject(frame, Code.ENVELOPE_MALFORMED, str(error))
             return

@@ -3,6 +3,7 @@
 from typing import Any
 
 from npamp_guard.core.messages import Headers
+from npamp_guard.npamp.bridge import jsonrpc
 from npamp_guard.npamp.bridge.jsonrpc import Message
 from npamp_guard.tunnel.limits import MAX_MIRRORED_TOOLS
 
@@ -43,7 +44,9 @@ class RoutingHeaders:
         name = message.at("params", inbound.NAME_BEARING_METHODS.get(message.method, ""))
         if isinstance(name, str) and message.method in inbound.NAME_BEARING_METHODS:
             values[inbound.MCP_NAME_HEADER] = inbound.encode_header_value(name)
-            arguments = message.at("params", "arguments")
-            if message.method == "tools/call" and isinstance(arguments, dict):
-                values |= inbound.mcp_param_headers(self._mirrored.get(name, {}), arguments)
+            if message.method == "tools/call" and (mirrored := self._mirrored.get(name)):
+                arguments = (jsonrpc.parse(message.raw) or message).at("params", "arguments")
+                values |= inbound.mcp_param_headers(
+                    mirrored, arguments if isinstance(arguments, dict) else {}
+                )
         return tuple((key.encode(), value.encode(errors="replace")) for key, value in values.items())

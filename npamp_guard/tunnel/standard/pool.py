@@ -25,7 +25,7 @@ type Fits = Callable[[StandardRequester], bool]
 _EMPTY = ((b"content-length", b"0"),)
 
 
-class Pool:
+class AssociationPool:
     def __init__(self, dial: Callable[[], Awaitable[StandardRequester]], limits: Limits) -> None:
         self.requesters: list[StandardRequester] = []
         self._dial = dial
@@ -45,11 +45,15 @@ class Pool:
         self.requesters.append(requester)
 
     async def send(self, delivery: Delivery) -> Response:
+        answer = await self._start(delivery)  # after which nothing holds the request's body
+        return answer if isinstance(answer, Response) else await answer
+
+    async def _start(self, delivery: Delivery) -> Response | Awaitable[Response]:
         request, message = delivery.request, carriage.rpc_message(delivery)
         if request.websocket:
             raise NotDelivered("a WebSocket needs a peer of `kind: guard`")
         if delivery.protocol != Protocol.MCP:
-            return await (await self._find(lambda _: True)).send(delivery, message)
+            return (await self._find(lambda _: True)).send(delivery, message)
         if message is not None and message.method == "initialize" and message.type is FrameType.REQUEST:
             requester = await self._find(lambda one: not one.mcp.session and not one.mcp.calls)
         elif session := header(request.headers, SESSION_HEADER):
@@ -64,9 +68,11 @@ class Pool:
             requester = asker
         else:
             raise NotDelivered("the reply answers no request that the peer has open")
-        return await requester.send(delivery, message)
+        return requester.send(delivery, message)
 
-    async def _send_in_session(self, session: str, delivery: Delivery, message: Message | None) -> Response:
+    async def _send_in_session(
+        self, session: str, delivery: Delivery, message: Message | None
+    ) -> Response | Awaitable[Response]:
         method = delivery.request.method
         while requester := self._first(lambda one: one.mcp.session == session):
             if method == "GET" and not delivery.request.body:
@@ -78,7 +84,7 @@ class Pool:
                 raise NotDelivered("a standard peer takes one uncompressed JSON-RPC object at a time")
             await requester.channel.drain()
             if requester.usable and not _clashes(requester, message):
-                return await requester.send(delivery, message)
+                return requester.send(delivery, message)
             if requester.usable:
                 requester.changed.clear()
                 await requester.changed.wait()

@@ -4,11 +4,13 @@ import asyncio
 import itertools
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from functools import partial
 
 from npamp_guard.core.calls import Effect, denial
 from npamp_guard.core.errors import CutShort, NotDelivered, Refused
+from npamp_guard.core.memory import NoMemory, Pool, Reservation
 from npamp_guard.core.messages import Delivery, Request, Response
 from npamp_guard.core.text import printable
 from npamp_guard.formats import strict_json
@@ -27,16 +29,21 @@ from npamp_guard.tunnel.sessions import SESSION_HEADER
 from npamp_guard.tunnel.standard.exchanges import EventExchange, HttpExchange, OpaqueExchange, Outstanding
 from npamp_guard.tunnel.standard.mcp_frontend import McpFrontend
 
-ACCEPTED = Response(202, ((b"content-length", b"0"),))
+
+async def _accepted() -> Response:
+    return Response(202, ((b"content-length", b"0"),))
 
 
 class StandardRequester:
-    def __init__(self, channel: Channel, limits: Limits, on_retired: Callable[[str | None], None]) -> None:
+    def __init__(
+        self, channel: Channel, replies: Pool, limits: Limits, on_retired: Callable[[str | None], None]
+    ) -> None:
         self.channel = channel
         self.mcp = McpFrontend(channel, int(limits.body_bytes), self._bound_events)
         self.last_used = time.monotonic()
         self.changed = asyncio.Event()  # set whenever an exchange ends
         self._limit = int(limits.body_bytes)
+        self._replies = replies
         self._on_retired = on_retired
         self._retired = False
         self._numbers = itertools.count(1)
@@ -51,8 +58,8 @@ class StandardRequester:
     def open_exchanges(self) -> int:
         return len(self._outstanding)
 
-    async def send(self, delivery: Delivery, message: Message | None) -> Response:
-        """`message` is the request's JSON-RPC object, if it is one. Nothing is awaited until it has gone."""
+    def send(self, delivery: Delivery, message: Message | None) -> Awaitable[Response]:
+        """`message` is the request's JSON-RPC object, if it is one. It has gone by the time this returns."""
         self.last_used = time.monotonic()
         correlation = b"%x" % next(self._numbers)
         frame = self._frame_for(delivery, message, correlation)
@@ -60,9 +67,10 @@ class StandardRequester:
             reason = f"The request is larger than the {MAX_FRAME_MESSAGE} bytes of one N-PAMP frame."
             raise Refused(denial("peer.frame_size", reason, "Only a peer of `kind: guard` can take it."))
         self.channel.send(frame)
+        delivery.request.release()
         if frame.type is not FrameType.REQUEST:
-            return ACCEPTED
-        return await self._expect(frame, delivery.request, message).response()
+            return _accepted()
+        return self._expect(frame, delivery.request, message and replace(message, raw=b"")).response()
 
     def retire(self) -> None:
         """Ends the MCP session, which the peer learns when the association closes, after its other calls."""
@@ -90,7 +98,7 @@ class StandardRequester:
 
     def _expect(self, frame: Frame, request: Request, message: Message | None) -> PendingResponse:
         correlation = frame.correlation
-        pending = PendingResponse(request, partial(self._cancel, correlation))
+        pending = PendingResponse(request, self._claim, partial(self._cancel, correlation))
         exchange: EventExchange | HttpExchange | OpaqueExchange
         if frame.protocol == ProtocolId.HTTP:
             exchange = HttpExchange(pending, partial(self._finish, correlation))
@@ -105,6 +113,11 @@ class StandardRequester:
                     exchange.headers = ((SESSION_HEADER, self.mcp.session.encode()),)
         self._outstanding[correlation] = Outstanding(frame.protocol, exchange)
         return pending
+
+    def _claim(self, octets: int) -> Reservation:
+        reservation = self._replies.reserve()
+        reservation.grow_now(octets)
+        return reservation
 
     def _on_frame(self, frame: Frame) -> None:
         if frame.type in ASKING:
@@ -132,6 +145,8 @@ class StandardRequester:
                 self._finish(frame.correlation)
             else:
                 self._bound(frame.correlation, outstanding)
+        except NoMemory as refused:
+            self._give_up(frame.correlation, CutShort(refused.verdict.explanation))
         except Malformed as error:
             self._reject_reply(frame.protocol, frame.correlation, error)
 

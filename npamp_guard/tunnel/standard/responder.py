@@ -6,6 +6,7 @@ from functools import partial
 
 from npamp_guard.core.calls import A2A_1_0_NAMES, Protocol
 from npamp_guard.core.errors import CutShort, NotDelivered, Refused
+from npamp_guard.core.memory import NoMemory
 from npamp_guard.core.messages import Delivery, Headers, Hop, Request, Response
 from npamp_guard.npamp.bridge import http, jsonrpc, opaque, stream
 from npamp_guard.npamp.bridge.envelope import ASKING, ContentType, Frame, FrameType
@@ -13,7 +14,7 @@ from npamp_guard.npamp.bridge.failures import Code
 from npamp_guard.npamp.bridge.registry import ProtocolId
 from npamp_guard.npamp.errors import Malformed
 from npamp_guard.settings.model import Limits
-from npamp_guard.tunnel import carriage
+from npamp_guard.tunnel import carriage, rpc
 from npamp_guard.tunnel.bodies import BodyReader, EventReader, is_event_stream, is_small
 from npamp_guard.tunnel.channel import Channel
 from npamp_guard.tunnel.limits import MAX_FRAME_MESSAGE, WHOLE_BYTES
@@ -75,7 +76,7 @@ class StandardResponder:
     def _begin(self, frame: Frame) -> None:
         try:
             work = self._work_for(frame)
-            if objection := self._workload.objection(len(frame.message)):
+            if objection := self._workload.objection():
                 raise NotDelivered(objection)
         except _Uncarried as uncarried:
             self._channel.reject(frame, uncarried.code, str(uncarried))
@@ -89,10 +90,22 @@ class StandardResponder:
             self._start(frame, work)
 
     def _start(self, frame: Frame, work: Work) -> None:
-        turn = Turn(self._channel, frame, self._limit, partial(self._open.pop, frame.correlation))
+        reservation = self._workload.requests.reserve()
+        try:
+            reservation.grow_now(2 * len(frame.message))  # the frame, and the body that is taken from it
+        except NoMemory as refused:
+            self._channel.reject(frame, Code.NOT_DELIVERED, f"{NotDelivered.consequence} {refused}")
+            return
+        turn = Turn(
+            self._channel,
+            frame,
+            self._limit,
+            self._workload.replies.reserve(),
+            partial(self._open.pop, frame.correlation),
+        )
         if not turn.ended:
             self._open[frame.correlation] = turn
-        self._workload.start(turn, len(frame.message), _run(work, turn))
+        self._workload.start(turn, reservation, _run(work, turn))
 
     def _work_for(self, frame: Frame) -> Work:
         """The protocol is chosen by `protocol_id` alone (NPAMP-REG §9). Policy then judges the body."""
@@ -102,13 +115,13 @@ class StandardResponder:
         if frame.correlation in self._open:
             raise Malformed("the correlation id is that of a request which is still open")
         if frame.protocol == ProtocolId.MCP:
-            message = jsonrpc.read(frame)
+            message = rpc.read(frame)
             self._mcp = self._mcp or McpBackend(
                 self._channel, destination, self._hop, self._workload, self._limit
             )
             return partial(self._mcp.serve, message, carriage.effect_of(frame))
         if frame.protocol == ProtocolId.A2A:
-            message = jsonrpc.read(frame)
+            message = rpc.read(frame)
             headers = JSON_OR_EVENTS + (_A2A_1_0 if message.method in A2A_1_0_NAMES.values() else ())
             request = destination.request("POST", headers, message.raw)
             return partial(self._serve_events, self._delivery(frame, request, message.method), message.id)
@@ -175,7 +188,7 @@ class StandardResponder:
             if not is_http and response.status >= 300:  # a foreign error, which cannot be a stream
                 await turn.send(reply.whole(await turn.whole_body(response)), last=True)
                 return
-            body = BodyReader(response)
+            body = BodyReader(response, turn.reservation)
             is_bodiless = delivery.request.method == "HEAD" or response.status in (204, 304)
             if (is_bodiless or is_small(response)) and (whole := await body.whole(WHOLE_BYTES)) is not None:
                 await turn.send(reply.whole(whole), last=True)
@@ -189,7 +202,7 @@ class StandardResponder:
 
 async def _send_events(response: Response, turn: Turn) -> None:
     reply = StreamReply(turn.protocol, turn.correlation)
-    reader = EventReader(BodyReader(response), turn.limit)
+    reader = EventReader(BodyReader(response, turn.reservation), turn.limit)
     while not turn.ended and (events := await reader.events()):
         for event in events:
             if frame := reply.event(event.data or b""):
@@ -205,3 +218,5 @@ async def _run(work: Work, turn: Turn) -> None:
         turn.fail(CutShort(f"the exchange cannot be carried: {error}"))
     except Exception as error:
         turn.fail(as_failure(error))
+    finally:
+        turn.reservation.release()

@@ -3,10 +3,12 @@
 from collections.abc import Callable
 
 from npamp_guard.core.errors import CutShort, Refused, TransportFailure
+from npamp_guard.core.memory import Reservation
 from npamp_guard.core.messages import Response
 from npamp_guard.npamp.bridge import failures, jsonrpc, stream
 from npamp_guard.npamp.bridge.envelope import Frame, FrameType
 from npamp_guard.npamp.bridge.failures import Code
+from npamp_guard.tunnel import rpc
 from npamp_guard.tunnel.bodies import BodyReader
 from npamp_guard.tunnel.channel import Channel
 
@@ -14,10 +16,18 @@ from npamp_guard.tunnel.channel import Channel
 class Turn:
     """A request gets exactly one ending (NPAMP-CC-HTTP §3), and a notification gets nothing."""
 
-    def __init__(self, channel: Channel, asked: Frame, limit: int, on_ended: Callable[[], object]) -> None:
+    def __init__(
+        self,
+        channel: Channel,
+        asked: Frame,
+        limit: int,
+        reservation: Reservation,
+        on_ended: Callable[[], object],
+    ) -> None:
         self.protocol = asked.protocol
         self.correlation = asked.correlation
         self.limit = limit  # of one message
+        self.reservation = reservation  # for the reply
         self.ended = asked.type is not FrameType.REQUEST
         self._channel = channel
         self._on_ended = on_ended
@@ -41,7 +51,7 @@ class Turn:
         )
 
     async def whole_body(self, response: Response) -> bytes:
-        body = await BodyReader(response).whole(self.limit)
+        body = await BodyReader(response, self.reservation).whole(self.limit)
         if body is None:
             raise CutShort(
                 f"the reply is larger than the {self.limit} bytes of one frame or limits.body_bytes"
@@ -52,7 +62,7 @@ class Turn:
         """The server's own object whatever the status, and never one made up (NPAMP-CC-JSONRPC §6)."""
         if self.ended:
             return
-        reply = jsonrpc.parse(await self.whole_body(response))
+        reply = rpc.parse(await self.whole_body(response))
         if reply is None or not reply.answers(request_id):
             raise CutShort(
                 f"the backend answered HTTP {response.status}, with no JSON-RPC reply to the request"

@@ -1,0 +1,27 @@
+"""Work on a large body, done in a thread so that the loop goes on serving other calls and its peers.
+
+Python code hands the GIL back every `SWITCH_SECONDS`. A C function keeps it until it returns, so such work
+must still give large inputs to C in pieces.
+"""
+
+import asyncio
+import sys
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+from npamp_guard.core.memory import SMALL_BYTES
+
+SWITCH_SECONDS = 0.001  # the loop waits this long for the GIL after each system call; the default is 5 ms
+LARGE_BYTES = 1 << 20
+
+# More threads would only share the one GIL. These two keep a quick job from queueing behind a slow one.
+_medium = ThreadPoolExecutor(1, "medium bodies", sys.setswitchinterval, (SWITCH_SECONDS,))
+_large = ThreadPoolExecutor(1, "large bodies", sys.setswitchinterval, (SWITCH_SECONDS,))
+
+
+async def off_loop[*Ts, T](size: int, work: Callable[[*Ts], T], *arguments: *Ts) -> T:
+    """`work(*arguments)`, whose time grows with `size`. It must touch neither the loop nor the store."""
+    if size <= SMALL_BYTES:
+        return work(*arguments)
+    lane = _large if size > LARGE_BYTES else _medium
+    return await asyncio.get_running_loop().run_in_executor(lane, work, *arguments)
