@@ -112,10 +112,22 @@ class SentCall(Context):
             self._state.advance(Phase.LISTENING)
 
     def end(
-        self, outcome: Outcome, *, error: str | None = None, result: Any = None, status: int | None = None
+        self,
+        outcome: Outcome,
+        *,
+        error: str | None = None,
+        result: Any = None,
+        status: int | None = None,
+        refusal: Verdict | None = None,
     ) -> None:
         self._judge.close(
-            self._state, outcome, status=status, error=error, usage=self.turn.usage, result=result
+            self._state,
+            outcome,
+            status=status,
+            error=error,
+            usage=self.turn.usage,
+            result=result,
+            refusal=refusal,
         )
         on_end, self._on_end, self.turn.keep_alive = self._on_end, None, None
         if on_end is not None:

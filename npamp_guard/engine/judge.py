@@ -125,11 +125,14 @@ class Judge:
         error: str | None = None,
         usage: Usage | None = None,
         result: Any = None,
+        refusal: Verdict | None = None,
     ) -> None:
         """Only the first outcome counts."""
         self._open.discard(state)
         state.advance(Phase.ENDED)
-        state.recorder.finish(outcome, status=status, error=error, usage=usage, result=result)
+        state.recorder.finish(
+            outcome, status=status, error=error, usage=usage, result=result, refusal=refusal
+        )
 
     async def issue_receipt(self, state: CallState, side: Side, as_sent: Call | None = None) -> str | None:
         return await self._admission.issue_receipt(state, side, as_sent)

@@ -143,7 +143,7 @@ class Pipeline:
                 raise
         except Refused as refused:
             outcome = Outcome.REFUSED_BY_PEER if request.route.bridged else Outcome.REFUSED
-            _end(calls, outcome, refused.verdict.rule)
+            _end(calls, outcome, refused.verdict.rule, refused.verdict)
             raise
         except asyncio.CancelledError:
             _end(calls, Outcome.CANCELLED, None)
@@ -242,6 +242,6 @@ def _may_be_mislabelled(request: RequestState) -> bool:
     return is_unlisted_tool and len(request.calls) == 1 and request.route.bridged and request.may_relabel
 
 
-def _end(calls: list[SentCall], outcome: Outcome, error: str | None) -> None:
+def _end(calls: list[SentCall], outcome: Outcome, error: str | None, refusal: Verdict | None = None) -> None:
     for call in calls:
-        call.end(outcome, error=error)
+        call.end(outcome, error=error, refusal=refusal)

@@ -1,13 +1,24 @@
 """Span names and attributes by OpenTelemetry's MCP, GenAI, A2A and HTTP conventions.
 
-Everything here is made from the fields of audit records, which are already masked and bounded.
+Nearly all is made from the fields of audit records, which are already masked and bounded.
 """
 
 import re
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
-from npamp_guard.core.calls import A2A_1_0_NAMES, EffectSource, Origin, Outcome, Protocol, Side
+from npamp_guard.core.calls import (
+    A2A_1_0_NAMES,
+    MODEL_APIS,
+    Call,
+    EffectSource,
+    Origin,
+    Outcome,
+    Protocol,
+    Side,
+    TraceFacts,
+)
 from npamp_guard.core.messages import DEFAULT_PORTS
 from npamp_guard.evidence.chain import Record
 
@@ -46,6 +57,19 @@ _OF_AN_OUTCOME = {
     "model": "gen_ai.response.model",
     "input_tokens": "gen_ai.usage.input_tokens",
     "output_tokens": "gen_ai.usage.output_tokens",
+}
+# What the conventions take from a method's params: an attribute, and the path to its value.
+_OF_AN_A2A_MESSAGE = {
+    "a2a.message.id": ("message", "messageId"),
+    "a2a.task.id": ("message", "taskId"),
+    "a2a.tenant": ("tenant",),
+    "gen_ai.conversation.id": ("message", "contextId"),
+}
+_OF_THE_PARAMS: dict[str, Mapping[str, tuple[str, ...]]] = {
+    "prompts/get": {"gen_ai.prompt.name": ("name",)},
+    **{f"resources/{verb}": {"mcp.resource.uri": ("uri",)} for verb in ("read", "subscribe", "unsubscribe")},
+    **{name: {"a2a.task.id": ("id",)} for name in ("GetTask", "CancelTask", "SubscribeToTask")},
+    **dict.fromkeys(("SendMessage", "SendStreamingMessage"), _OF_AN_A2A_MESSAGE),
 }
 
 
@@ -100,6 +124,25 @@ def call_attributes(call: Record) -> Attributes:
     elif host:
         attributes |= {"network.transport": "tcp", "server.address": host, "server.port": port}
     return attributes | _renamed(call, {"callee": "gen_ai.agent.name"})
+
+
+def request_attributes(call: Call, facts: TraceFacts | None, scrub: Callable[[str], str]) -> Attributes:
+    """What a span has and an audit record does not, such as the JSON-RPC id."""
+    found: dict[str, object] = {}
+    for name, path in _OF_THE_PARAMS.get(A2A_1_0_NAMES.get(call.method, call.method), {}).items():
+        value = call.arguments
+        for key in path:
+            value = value.get(key) if isinstance(value, dict) else None
+        found[name] = value if isinstance(value, str) else None
+    if facts is not None:
+        found["jsonrpc.request.id"] = facts.request_id
+        found["mcp.session.id"] = facts.session_id
+        found["gen_ai.tool.call.id"] = facts.call_id
+        found[f"{call.protocol}.protocol.version"] = facts.protocol_version
+    attributes: Attributes = {name: scrub(str(value)) for name, value in found.items() if value is not None}
+    if facts is not None and facts.streaming and call.protocol in MODEL_APIS:
+        attributes["gen_ai.request.stream"] = True
+    return attributes
 
 
 def decision_attributes(decision: Record) -> Attributes:

@@ -22,7 +22,8 @@ from npamp_guard.evidence.writer import AuditLog, AuditUnwritable
 from npamp_guard.settings.model import Settings
 
 if TYPE_CHECKING:
-    from npamp_guard.evidence.otlp import CallSpan, Exporter
+    from npamp_guard.evidence.export.exporter import Exporter
+    from npamp_guard.evidence.export.spans import CallSpan
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +34,7 @@ _NOT_EVENTS = frozenset({"checkpoint", "decision", "outcome"})
 
 @dataclass(frozen=True, slots=True)
 class _Instruments:
-    """What every trail of one guard writes with."""
+    """What every `CallRecorder` of one guard writes with."""
 
     log: AuditLog
     scrub: Scrubber
@@ -47,6 +48,7 @@ class CallRecorder:
     _first_chunk: float | None = None
     _unrecorded: Described | None = None
     _held = _finished = False
+    _approval_id = ""
 
     def __init__(
         self,
@@ -64,8 +66,9 @@ class CallRecorder:
         self._span = span
         self._started = perf_counter()
 
-    def held(self, verdict: Verdict, policy_digest: str) -> None:
+    def held(self, verdict: Verdict, policy_digest: str, approval_id: str = "") -> None:
         """A person is being asked. Raises `AuditUnwritable`."""
+        self._approval_id = approval_id
         self.decided(verdict, policy_digest)
         self._held = True
 
@@ -95,8 +98,9 @@ class CallRecorder:
         error: str | None = None,
         usage: Usage | None = None,
         result: Any = None,
+        refusal: Verdict | None = None,
     ) -> None:
-        """Never raises, and only the first counts."""
+        """Never raises, and only the first counts. `refusal` is one that came after the call was allowed."""
         if self._finished:
             return
         self._finished = True
@@ -105,6 +109,9 @@ class CallRecorder:
                 self._with.log.append_eventually(self._entry(self._unrecorded))
                 self._count(self._unrecorded)
             record = self._outcome(outcome, status, error, usage)
+            if refusal is not None:
+                said = {"reason": refusal.reason, "remedy": refusal.remedy}
+                record |= {name: self._with.scrub.text(text) for name, text in said.items() if text}
             self._with.log.append_eventually(entry(b"outcome", b"%b,%b" % (members(record), self._ids)))
             self._with.metrics.finished(self._call.fields, record)
             if self._span is not None:
@@ -114,6 +121,8 @@ class CallRecorder:
 
     def _entry(self, decision: Described, rewrites: tuple[str, ...] = ()) -> Entry:
         fields = b"%b,%b,%b%b" % (self._call.json, decision.json, self._ids, self._ties)
+        if self._approval_id:
+            fields += b"," + members({"approval": self._approval_id})
         if self._held:
             fields += b',"held":true'
         if rewrites:
@@ -124,7 +133,7 @@ class CallRecorder:
     def _count(self, decision: Described) -> None:
         self._with.metrics.decided(self._call.fields, decision.fields)
         if self._span is not None:
-            self._span.decided(decision.fields)
+            self._span.decided(decision)
 
     def _outcome(
         self, outcome: Outcome, status: int | None, error: str | None, usage: Usage | None
@@ -162,23 +171,22 @@ class Evidence:
     ) -> None:
         path = settings.audit_path if worker is None else worker_log(settings.audit_path, worker)
         self._listeners: list[Callable[[Record], None]] = []
-        self._log = AuditLog(path, identity, settings.limits.audit_file_bytes, self._announce)
-        self.path = self._log.path
         self._scrub = scrub = Scrubber(mask)
-        self._with = _Instruments(
-            self._log, scrub, Describer(scrub, settings.record.arguments, run_id), Metrics()
-        )
+        metrics = Metrics()
+        self._exporter: Exporter | None = None
         self._run_id = run_id
         self._run_context = child_of(None) if run_id else None
-        self._exporter: Exporter | None = None
         if signals := wanted_signals(os.environ):
-            from npamp_guard.evidence.otlp import start_exporter
+            from npamp_guard.evidence.export.exporter import start_exporter
 
-            self._exporter = start_exporter(
-                signals, self._with.metrics, scrub, settings.record.content, run_id
-            )
+            self._exporter = start_exporter(signals, metrics, scrub, settings.record.content, run_id)
             if self._exporter is not None and self._exporter.run_context is not None:
                 self._run_context = self._exporter.run_context
+        # After the exporter, which must get the log's first record too.
+        self._log = AuditLog(path, identity, settings.limits.audit_file_bytes, self._announce)
+        self.path = self._log.path
+        describe = Describer(scrub, settings.record.arguments, run_id)
+        self._with = _Instruments(self._log, scrub, describe, metrics)
 
     @property
     def healthy(self) -> bool:
@@ -201,9 +209,8 @@ class Evidence:
     ) -> CallRecorder:
         parent = parent or self._run_context
         described = self._with.describe.call(call, side, session)
-        span = (
-            self._exporter.start_span(call, described.fields, parent, link, facts) if self._exporter else None
-        )
+        tracer = self._exporter and self._exporter.tracer
+        span = tracer.start(call, described, parent, link, facts) if tracer else None
         ties = f',"parent_span_id":"{parent.span_id}"' if parent else ""  # Hex needs no escaping.
         if link is not None:
             ties += f',"link":"{link.traceparent}"'
@@ -250,6 +257,8 @@ class Evidence:
             exporter.close()
 
     def _announce(self, lines: list[bytes]) -> None:
+        if self._exporter is not None:
+            self._exporter.written(lines)
         if not self._listeners:
             return
         for record in filter(None, map(parse, lines)):

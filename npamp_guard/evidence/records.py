@@ -53,7 +53,8 @@ class Describer:
         known = self._known.get(key) or self._remember(
             key, {"side": str(side), **self._call(call), "session": self._scrub.name(session), **self._run}
         )
-        if not (self._record_arguments and has_arguments):
+        # Any other call's arguments may be a prompt: a model's, an agent's, or that of MCP sampling.
+        if not (self._record_arguments and has_arguments and call.tool is not None):
             return known
         try:
             arguments = self._scrub.value(call.arguments)
@@ -118,7 +119,9 @@ class Describer:
         if verdict.remedy:
             fields["remedy"] = self._scrub.text(verdict.remedy)
         if verdict.approver:
-            fields["approver"] = self._scrub.name(verdict.approver)
+            fields["approver"] = approver = self._scrub.person(verdict.approver)
+            if verdict.reason == f"Approved by {verdict.approver}.":
+                fields["reason"] = f"Approved by {approver}."
         return fields
 
 

@@ -1,9 +1,11 @@
-"""An OTLP/HTTP receiver that decodes with the official protobuf types."""
+"""An OTLP receiver that decodes with the official protobuf types."""
 
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceRequest
 from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceRequest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from opentelemetry.proto.trace.v1.trace_pb2 import Span, Status
@@ -33,12 +35,44 @@ class Collector(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.received = []  # (path, headers, body)
+        self.answer = b""
+        self.statuses = []  # of its next answers over HTTP, before it goes back to 200
+        self._grpc = None
         self.answering = threading.Event()
         if not silent:
             self.answering.set()
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
+    def grpc_url(self, credentials=None):
+        """Starts to take gRPC too, on a port of its own."""
+        import grpc
+
+        def handlers(signal, service):
+            def export(body, context):
+                self.received.append((f"/v1/{signal}", dict(context.invocation_metadata()), body))
+                return self.answer
+
+            name = f"opentelemetry.proto.collector.{service.lower()}.v1.{service}Service"
+            return grpc.method_handlers_generic_handler(
+                name, {"Export": grpc.unary_unary_rpc_method_handler(export)}
+            )
+
+        services = {"traces": "Trace", "metrics": "Metrics", "logs": "Logs"}
+        self._grpc = server = grpc.server(
+            ThreadPoolExecutor(2), [handlers(*each) for each in services.items()]
+        )
+        any_port = "127.0.0.1:0"
+        port = (
+            server.add_secure_port(any_port, credentials)
+            if credentials
+            else server.add_insecure_port(any_port)
+        )
+        server.start()
+        return f"{'https' if credentials else 'http'}://127.0.0.1:{port}"
+
     def close(self):
+        if self._grpc is not None:
+            self._grpc.stop(0).wait()
         self.answering.set()
         self.shutdown()
         self.server_close()
@@ -72,6 +106,13 @@ class Collector(ThreadingHTTPServer):
         ]
         return [span for span in seen if wanted.items() <= span.attributes.items()]
 
+    def logs(self):
+        requests = self._decoded(ExportLogsServiceRequest, "/v1/logs")
+        scopes = (
+            scope for request in requests for group in request.resource_logs for scope in group.scope_logs
+        )
+        return [record for scope in scopes for record in scope.log_records]
+
     def metrics(self):
         """The latest data points of each metric, by name."""
         return {
@@ -86,11 +127,14 @@ class Collector(ThreadingHTTPServer):
 class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body = self.rfile.read(int(self.headers["Content-Length"]))
-        self.server.received.append((self.path, self.headers, body))
+        status = self.server.statuses.pop(0) if self.server.statuses else 200
+        if status == 200:
+            self.server.received.append((self.path, self.headers, body))
         self.server.answering.wait()
-        self.send_response(200)
-        self.send_header("Content-Length", "0")
+        self.send_response(status)
+        self.send_header("Content-Length", str(len(self.server.answer)))
         self.end_headers()
+        self.wfile.write(self.server.answer)
 
     def log_message(self, *_):
         pass

@@ -96,13 +96,22 @@ def test_every_field_of_a_call_comes_back(opened):
         claimed=Effect.READ_ONLY,
         unlabeled=True,
     )
-    assert all(getattr(call, field.name) != field.default for field in fields(Call)), (
-        "set the new field above"
-    )
+    recorded = [field for field in fields(Call) if field.name != "description"]
+    assert all(getattr(call, field.name) != field.default for field in recorded), "set the new field above"
     evidence = opened(**WITH_ARGUMENTS)
     record_call(evidence, tool_call("send"))  # A call that is nearly the same must not be taken for it.
     record_call(evidence, call)
     assert call_of(records_in(evidence.path, "decision")[1]) == call
+
+
+@pytest.mark.parametrize(
+    ("protocol", "method"), [("openai", "chat"), ("a2a", "SendMessage"), ("mcp", "sampling/createMessage")]
+)
+def test_a_prompt_is_never_recorded(opened, protocol, method):
+    evidence = opened(**WITH_ARGUMENTS)
+    record_call(evidence, tool_call(None, {"messages": ["my diagnosis"]}, protocol=protocol, method=method))
+    assert "diagnosis" not in evidence.path.read_text()
+    assert records_in(evidence.path, "decision")[0]["omitted"] == ["arguments", "content"]
 
 
 def test_arguments_are_recorded_only_on_request(opened):

@@ -228,14 +228,15 @@ def test_calls_and_the_exit_do_not_wait_for_a_silent_collector(opened, monkeypat
     ("environ", "signals", "warning"),
     [
         ({}, set(), ""),
-        ({ENDPOINT: "http://c"}, set(Signal), ""),
+        ({ENDPOINT: "http://c"}, {Signal.TRACES, Signal.METRICS}, ""),
+        ({ENDPOINT: "http://c", "OTEL_LOGS_EXPORTER": "otlp"}, set(Signal), ""),
         ({"OTEL_EXPORTER_OTLP_TRACES_ENDPOINT": "http://c/t"}, {Signal.TRACES}, ""),
         ({ENDPOINT: "http://c", "OTEL_METRICS_EXPORTER": "none"}, {Signal.TRACES}, ""),
         ({ENDPOINT: "http://c", "OTEL_SDK_DISABLED": "TRUE"}, set(), ""),
         (
-            {ENDPOINT: "http://c", "OTEL_EXPORTER_OTLP_PROTOCOL": "grpc"},
+            {ENDPOINT: "http://c", "OTEL_EXPORTER_OTLP_PROTOCOL": "http/json"},
             set(),
-            "is grpc, and the guard speaks only",
+            "is http/json, and the guard speaks",
         ),
         ({ENDPOINT: "c:4318"}, set(), "does not start with http"),
     ],

@@ -1,0 +1,126 @@
+"""How telemetry gets to a collector: either protocol, audit records as logs, and what comes back."""
+
+import contextlib
+import gzip
+
+import grpc
+import pytest
+import trustme
+from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceResponse
+
+from npamp_guard.evidence import limits
+from npamp_guard.evidence.signals import GRPC, HTTP, Signal, Variables
+from tests.evidence.collector import Collector, as_dict
+from tests.evidence.logs import DENY, record_call, records_in, tool_call, verified
+from tests.harness import wait_for
+
+OTLP = "OTEL_EXPORTER_OTLP_"
+
+
+@pytest.fixture
+def collector(monkeypatch):
+    monkeypatch.setattr(limits, "FLUSH_SECONDS", 30)  # A loaded machine may be slow to flush.
+    monkeypatch.setenv("OTEL_LOGS_EXPORTER", "otlp")
+    with contextlib.closing(Collector()) as collector:
+        monkeypatch.setenv(f"{OTLP}ENDPOINT", collector.url)
+        yield collector
+
+
+def exported(opened, calls=1):
+    evidence = opened()
+    for _ in range(calls):
+        record_call(evidence, tool_call("delete_note"), DENY)
+    evidence.close()
+    return evidence
+
+
+@pytest.mark.parametrize("protocol", ["grpc", ""], ids=["named", "left to Agent Framework's default"])
+def test_every_signal_goes_over_grpc(collector, opened, monkeypatch, caplog, protocol):
+    for name, value in {
+        "ENDPOINT": collector.grpc_url(),
+        "PROTOCOL": protocol,
+        "HEADERS": "X-Team=a%20b",
+    }.items():
+        monkeypatch.setenv(OTLP + name, value)
+    exported(opened)
+    assert [span.name for span in collector.spans()] == ["tools/call delete_note"]
+    assert "npamp.decisions" in collector.metrics() and len(collector.logs()) == 4
+    assert collector.received[0][1]["x-team"] == "a b" and caplog.text == ""
+
+
+def test_grpc_trusts_the_certificate_that_is_named(collector, opened, monkeypatch, tmp_path):
+    authority = trustme.CA()
+    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    leaf = authority.issue_cert("127.0.0.1")
+    url = collector.grpc_url(
+        grpc.ssl_server_credentials([(leaf.private_key_pem.bytes(), leaf.cert_chain_pems[0].bytes())])
+    )
+    for name, value in {"ENDPOINT": url, "PROTOCOL": "grpc", "CERTIFICATE": str(tmp_path / "ca.pem")}.items():
+        monkeypatch.setenv(OTLP + name, value)
+    exported(opened)
+    assert len(collector.spans()) == 1
+
+
+@pytest.mark.parametrize(
+    ("endpoint", "protocols"),
+    [
+        ("http://c:4317", (GRPC, HTTP)),
+        ("c:4317", (GRPC,)),
+        ("http://c:4318/", (HTTP,)),
+        ("https://c/otlp", (HTTP,)),
+        ("https://c", (HTTP, GRPC)),
+    ],
+)
+def test_the_protocol_follows_the_endpoint_unless_it_is_named(endpoint, protocols):
+    assert Variables(Signal.TRACES, {f"{OTLP}ENDPOINT": endpoint}).protocols == protocols
+    assert Variables(Signal.TRACES, {f"{OTLP}ENDPOINT": endpoint, f"{OTLP}PROTOCOL": "HTTP"}).protocols == (
+        HTTP,
+    )
+
+
+def test_the_chain_can_be_verified_from_the_logs_that_arrive(collector, opened, tmp_path):
+    evidence = exported(opened, calls=600)
+    (copy := tmp_path / "copy.jsonl").write_text(
+        "".join(f"{log.body.string_value}\n" for log in collector.logs())
+    )
+    assert verified(copy).head == verified(evidence.path).head
+    denial, record = collector.logs()[1], records_in(evidence.path, "decision")[0]
+    assert (denial.severity_text, denial.event_name) == ("WARN", "npamp.audit.decision")
+    assert (denial.trace_id.hex(), denial.span_id.hex()) == (record["trace_id"], record["span_id"])
+    assert as_dict(denial.attributes).items() >= {"npamp.verdict": "deny", "npamp.audit.seq": 2}.items()
+
+
+def test_audit_records_wait_for_a_collector_that_is_away(collector, opened, monkeypatch):
+    monkeypatch.setattr(limits, "OTLP_FIRST_RETRY_SECONDS", 0.01)
+    for name, value in {
+        "TRACES_EXPORTER": "none",
+        "METRICS_EXPORTER": "none",
+        "BLRP_SCHEDULE_DELAY": "1",
+    }.items():
+        monkeypatch.setenv(f"OTEL_{name}", value)
+    monkeypatch.setenv(f"{OTLP}PROTOCOL", HTTP)
+    collector.statuses += [503, 429, 503]
+    record_call(opened())
+    wait_for(lambda: len(collector.logs()) == 3, "the records")
+
+
+@pytest.mark.parametrize("over_grpc", [False, True])
+def test_a_partial_success_is_reported_and_not_sent_again(collector, opened, monkeypatch, caplog, over_grpc):
+    if over_grpc:
+        monkeypatch.setenv(f"{OTLP}ENDPOINT", collector.grpc_url())
+    partial = {"rejected_log_records": 2, "error_message": "too old\x1b[2J"}
+    collector.answer = ExportLogsServiceResponse(partial_success=partial).SerializeToString()
+    exported(opened)
+    for items in ("spans", "data points", "log records"):
+        assert f"partial_success for {items}. It rejected 2 and said: too old\\x1b" in caplog.text
+    assert len(collector.spans()) == 1
+
+
+def test_the_sdks_variables_for_sampling_and_compression_hold(collector, opened, monkeypatch):
+    monkeypatch.setenv("OTEL_TRACES_SAMPLER", "traceidratio")
+    monkeypatch.setenv("OTEL_TRACES_SAMPLER_ARG", "0.5")
+    monkeypatch.setenv(f"{OTLP}LOGS_COMPRESSION", "gzip")
+    exported(opened, calls=200)
+    assert 50 < len(collector.spans()) < 150
+    headers, body = next(each[1:] for each in collector.received if each[0] == "/v1/logs")
+    assert headers["content-encoding"] == "gzip" and b"checkpoint" in gzip.decompress(body)
