@@ -43,12 +43,18 @@ def list_waiting(context: typer.Context, config: ConfigOption = None, as_json: J
 
 def _describe(call: HeldCall) -> str:
     left = max(0, call.deadline - time.time())
+    shows_request = call.url and (call.tool is None or call.url != call.server)
+    facts = {
+        "request": f"{call.http_method} {call.url}" if shows_request else "",
+        "server": "" if shows_request else call.server or "(runs in the app)",
+        "tool": call.description,
+        "rule": f"{printable(call.rule)}: {call.reason}",
+        "arguments": "" if call.arguments == "null" else call.arguments,
+    }
     lines = [
         f"{call.id}  {call.tool or call.method}  ({call.effect}, {left:.0f} s left)",
         f"  agent      {call.agent}, asked by the {call.origin}",
-        f"  server     {call.server or '(runs in the app)'}",
-        f"  rule       {printable(call.rule)}: {call.reason}",
-        f"  arguments  {textwrap.indent(call.arguments, ' ' * 13).lstrip()}",
+        *(f"  {name:<10} {textwrap.indent(text, ' ' * 13).lstrip()}" for name, text in facts.items() if text),
     ]
     if call.omitted:
         lines.append(f"  WARNING: {call.omitted} more characters of the arguments are not shown.")

@@ -121,6 +121,7 @@ class Call:
     http_method: str = ""  # empty when `url` is not being requested, so Network does not judge it
     server: str = ""  # who will act, without a query: what `match.server` sees. Empty for a local tool
     tool: str | None = None
+    description: str = ""  # of the tool, as the app offered it to a model. Only for a person to read
     arguments: Any = None  # a tool's arguments or a method's params, as JSON: `args` in a rule
     content: Any = None  # all that leaves in the body, as JSON or text: what Data Boundaries scan
     identity: Any = None  # if a client may send this call again in another form: what stays the same

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import json
 import logging
 import secrets
 import time
@@ -11,15 +10,16 @@ from dataclasses import replace
 from typing import Any
 
 from npamp_guard.core.calls import Call, Decision, Side, Verdict
-from npamp_guard.core.text import printable
+from npamp_guard.core.text import printable, printable_json
 from npamp_guard.engine.webhook import Webhooks
 from npamp_guard.policy import mask_for_approver
-from npamp_guard.state import Answer, HeldCall, StateUnavailable, Store, WaitingRoom
+from npamp_guard.state import Answer, Catalogue, Ending, HeldCall, How, StateUnavailable, Store, WaitingRoom
 from npamp_guard.state.limits import LEASE_SECONDS, MAX_SHOWN_CHARS, MAX_WAITING
 
 log = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.2
+LABEL_CHARS = 2_000  # of a name, a reason or a description
 
 
 def approved(verdict: Verdict, by: str) -> Verdict:
@@ -30,39 +30,53 @@ def _refused(verdict: Verdict, reason: str, remedy: str = "", by: str | None = N
     return replace(verdict, decision=Decision.DENY, reason=reason, remedy=remedy, approver=by)
 
 
+def _ending_of(answer: Answer | None) -> Ending:
+    if answer is None:
+        return Ending(How.STOPPED)
+    return Ending(How.APPROVED if answer.approved else How.DENIED, answer.by)
+
+
 class Approvals:
     def __init__(self, store: Store, seconds: float, webhooks: Webhooks, mask: Callable[[Any], Any]) -> None:
         self._room = WaitingRoom(store)
+        self._catalogue = Catalogue(store)
         self._seconds = seconds
         self._webhooks = webhooks
         self._mask = mask
         self._holder = secrets.token_hex(8)
         self._held: dict[str, asyncio.Future[Answer | None]] = {}
-        self._ended: set[str] = set()  # but still in the store
+        self._ended: dict[str, Ending] = {}  # but still in the store
         self._watcher: asyncio.Task[None] | None = None
 
     async def ask(
-        self, call: Call, verdict: Verdict, side: Side, on_hold: Callable[[Verdict], None]
+        self, call: Call, verdict: Verdict, side: Side, on_hold: Callable[[Verdict, str], None]
     ) -> Verdict:
+        description = call.description
+        if call.tool and call.server and not description:
+            description = await self._catalogue.description(call.server, call.tool)
         if len(self._held) >= MAX_WAITING:
             reason = f"The call needs approval, and {MAX_WAITING} others are waiting already."
             return _refused(verdict, reason, "Answer them with `npamp-guard approvals`.")
-        on_hold(verdict)
-        held = self._describe(call, verdict, side)
+        held = self._describe(call, verdict, side, description)
+        on_hold(verdict, held.id)
         future = self._held[held.id] = asyncio.get_running_loop().create_future()
         if self._watcher is None or self._watcher.done():
             self._watcher = asyncio.create_task(self._watch())
+        ending = Ending(How.WITHDRAWN)
         try:
             await self._room.enter(held)
-            self._webhooks.announce("approval", call, verdict, side, held_id=held.id)
+            console_url = await self._room.console_url()
+            self._webhooks.announce("approval", call, verdict, side, held_id=held.id, console_url=console_url)
             log.warning(
                 "%s waits %g s for approval %s; see `npamp-guard approvals`",
                 printable(held.tool or held.method),
                 self._seconds,
                 held.id,
             )
-            answer = await asyncio.wait_for(future, self._seconds)
+            answer = await self._answer_to(held.id, future)
+            ending = _ending_of(answer)
         except TimeoutError:
+            ending = Ending(How.TIMED_OUT)
             reason = f"The call needs approval, and nobody answered within {self._seconds:g} s."
             remedy = (
                 "Answer in the console or with `npamp-guard approvals`, or raise limits.approval_seconds."
@@ -70,17 +84,27 @@ class Approvals:
             return _refused(verdict, reason, remedy)
         finally:
             del self._held[held.id]
-            self._ended.add(held.id)
+            self._ended[held.id] = ending
         if answer is None:
             return _refused(verdict, "The call needs approval, and the guard stopped before anyone answered.")
         if answer.approved:
             return approved(verdict, answer.by)
         return _refused(verdict, "The call needs approval, and an operator denied it.", by=answer.by)
 
-    def _describe(self, call: Call, verdict: Verdict, side: Side) -> HeldCall:
+    async def _answer_to(self, id_: str, future: asyncio.Future[Answer | None]) -> Answer | None:
+        try:
+            return await asyncio.wait_for(future, self._seconds)
+        except TimeoutError:
+            # Whoever answered since the last poll was told that their answer had been taken.
+            with contextlib.suppress(StateUnavailable):
+                if answer := await self._room.close_answers(id_):
+                    return answer
+            raise
+
+    def _describe(self, call: Call, verdict: Verdict, side: Side, description: str) -> HeldCall:
         arguments = call.content if call.arguments is None and call.tool is None else call.arguments
-        # In ASCII, so that an invisible or look-alike character cannot hide from the operator.
-        shown = json.dumps(mask_for_approver(arguments), indent=2)
+        shown, omitted = printable_json(mask_for_approver(arguments), MAX_SHOWN_CHARS)
+        url = mask_for_approver(call.url) if call.http_method else ""
         now = time.time()
         return HeldCall(
             id=secrets.token_hex(6),
@@ -97,12 +121,15 @@ class Approvals:
             effect=str(verdict.effect),
             rule=verdict.rule,
             reason=self._label(verdict.reason),
-            arguments=shown[:MAX_SHOWN_CHARS],
-            omitted=max(0, len(shown) - MAX_SHOWN_CHARS),
+            arguments=shown,
+            omitted=omitted + max(0, len(url) - MAX_SHOWN_CHARS),
+            http_method=printable(call.http_method),
+            url=printable(url, MAX_SHOWN_CHARS),
+            description=self._label(" ".join(description.split())),
         )
 
     def _label(self, text: str) -> str:
-        return printable(self._mask(text), 2_000)
+        return printable(self._mask(text), LABEL_CHARS)
 
     async def _watch(self) -> None:
         """One poll serves all the calls that this process holds."""
@@ -119,13 +146,18 @@ class Approvals:
                     renewed = time.monotonic()
 
     async def _clear_ended(self) -> None:
-        if ended := list(self._ended):
-            await self._room.leave(ended)
-            self._ended.difference_update(ended)
+        if ended := dict(self._ended):
+            for id_, ending in ended.items():
+                await self._room.note_ending(id_, ending)
+            await self._room.leave(list(ended))
+            for id_ in ended:
+                self._ended.pop(id_, None)
 
     async def close(self) -> None:
         for id_, future in self._held.items():
-            self._ended.add(id_)
+            self._ended[id_] = _ending_of(
+                future.result() if future.done() and not future.cancelled() else None
+            )
             if not future.done():
                 future.set_result(None)
         if self._watcher:

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from npamp_guard.core.calls import TOOL_CALL, Call, Effect, EffectSource, Origin, TraceFacts, Verdict, denial
@@ -38,6 +38,8 @@ class ToolCalls:
     async def check(self, asked: ToolCall, turn: CallState, offered: Sequence[OfferedTool]) -> Verdict | None:
         """`turn` is the request to the model, which `offered` it these tools. Returns the refusal, if any."""
         call, objection = await self._describe(asked, turn.call), None
+        if description := next((tool.description for tool in offered if tool.name == asked.name), None):
+            call = replace(call, description=description)
         if asked.flaw:
             remedy = "Ask for it again, with well-formed arguments."
             objection = denial("guard.ambiguous", f"The tool call cannot be judged. {asked.flaw}", remedy)

@@ -38,6 +38,7 @@ class Webhooks:
         *,
         target: str | None = None,
         held_id: str | None = None,
+        console_url: str | None = None,
     ) -> bool:
         """Queue a message, which never holds arguments or a URL's query. False if it has nowhere to go."""
         is_url = target is not None and target.lower().startswith(("http://", "https://"))
@@ -52,7 +53,10 @@ class Webhooks:
         if self._queue.empty():
             self._dropping = False
         message = self._message(event, call, verdict, side)
-        self._queue.put((url, message | {"id": held_id, "to": None if is_url else target}))
+        link = f"{console_url}#approval={held_id}" if held_id and console_url else None  # It has no token.
+        if held_id:
+            message["text"] += f" Approval {held_id}: {link or 'answer with `npamp-guard approvals`.'}"
+        self._queue.put((url, message | {"id": held_id, "link": link, "to": None if is_url else target}))
         if self._thread is None:
             self._thread = threading.Thread(target=self._deliver, name="webhooks", daemon=True)
             self._thread.start()

@@ -104,6 +104,15 @@ class Catalogue:
             distinct.setdefault((server_url(known.server), summary, known.effect_as_reworded), known)
         return list(distinct.values())
 
+    async def description(self, url: str, name: str) -> str:
+        """What the server last said of a tool. Empty if that is not known."""
+        for known in await self.named(name):
+            if server_url(known.server) == url:
+                for text in (await self._store.read(_pins_of(known.server), [json.dumps(name)])).values():
+                    pin = Pin.loads(text)
+                    return (pin.changed or pin.accepted).description
+        return ""
+
     async def _pinned(self, server: str, name: str) -> KnownTool | None:
         table, field = _effect_cell(server, name)
         summary = (await self._store.read(table, (field,))).get(field)

@@ -60,6 +60,11 @@ class Definition:
     def is_cut(self) -> bool:
         return len(self.text) >= MAX_DEFINITION_CHARS
 
+    @property
+    def description(self) -> str:
+        entry = None if self.is_cut else json.loads(self.text)
+        return str(entry.get("description", "")) if isinstance(entry, dict) else ""
+
     def _meaning(self, prose: bool) -> str:
         """All but the hints, spelt one way. Worked out from `text`, so that it holds for every stored pin."""
         try:

@@ -54,7 +54,7 @@ class Replica:
         )
 
     async def admit(self, call, verdict=ALLOW, session="s"):
-        recorder = SimpleNamespace(held=lambda verdict, digest: self.holds.append(verdict))
+        recorder = SimpleNamespace(held=lambda verdict, *_: self.holds.append(verdict))
         state = self.latest = CallState(
             call, verdict, self.policy, self.side, session, recorder, self.enforcing
         )
