@@ -111,7 +111,15 @@ class SideStarter:
         if not section.upstreams:
             log.warning("`egress.upstreams` is empty, so the egress will refuse every call")
         hop = partial(egress.serve, pipeline) if self.has_other_addons else pipeline.handle
-        listener = Listener(identity, section, hop, settings.link, settings.limits, self.services.memory)
+        listener = Listener(
+            identity,
+            section,
+            hop,
+            settings.link,
+            settings.limits,
+            self.services.memory,
+            self.services.evidence.note,
+        )
         try:
             address = await listener.start(reuse_port=self.reuse_port)
         except OSError as error:
@@ -131,6 +139,7 @@ class SideStarter:
             settings.link,
             settings.limits,
             self.services.memory,
+            self.services.evidence.note,
         )
         dialler.start()
         self.stack.push_async_callback(dialler.close)

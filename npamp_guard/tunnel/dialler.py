@@ -15,7 +15,7 @@ from npamp_guard.settings.model import Limits
 from npamp_guard.settings.peers import DialledPeer, LinkSettings
 from npamp_guard.tunnel.affinity import Affinity
 from npamp_guard.tunnel.peering import Peering
-from npamp_guard.tunnel.status import PeerStatus
+from npamp_guard.tunnel.status import Note, PeerStatus
 
 type Covers = Callable[[str], bool]
 
@@ -39,7 +39,9 @@ class Dialler:
         link: LinkSettings,
         limits: Limits,
         memory: MemoryBudget,
+        note: Note | None = None,
     ) -> None:
+        self._note = note
         self._identity = identity
         self._compile = routes
         self._link = link
@@ -68,7 +70,9 @@ class Dialler:
             kept = unused.pop(_without_routes(peer), None)
             self._routes.append(
                 _Route(
-                    patterns, kept or Peering(self._identity, peer, self._link, self._limits, self._replies)
+                    patterns,
+                    kept
+                    or Peering(self._identity, peer, self._link, self._limits, self._replies, self._note),
                 )
             )
         for peering in unused.values():

@@ -19,7 +19,7 @@ from npamp_guard.tunnel.link.messages import VERSION, Hello
 from npamp_guard.tunnel.link.responder import LinkResponder
 from npamp_guard.tunnel.standard.backends import destinations
 from npamp_guard.tunnel.standard.responder import StandardResponder
-from npamp_guard.tunnel.status import PeerStatus, status_of
+from npamp_guard.tunnel.status import Note, PeerStatus, Presence, status_of
 from npamp_guard.tunnel.workload import Workload
 
 log = logging.getLogger(__name__)
@@ -62,6 +62,7 @@ class Listener:
         link: LinkSettings,
         limits: Limits,
         memory: MemoryBudget,
+        note: Note | None = None,
     ) -> None:
         """Raises `InputError` if a backend's credentials cannot be read."""
         self._identity = identity
@@ -74,7 +75,8 @@ class Listener:
         self._peers = {peer.key: peer for peer in egress.peers}
         self._acceptor: Acceptor | None = None
         self._visits: dict[_Visit, asyncio.Task[None]] = {}
-        self._last_errors: dict[bytes, str] = {}
+        self._note = note
+        self._presences: dict[AdmittedPeer, Presence] = {}
 
     async def start(self, *, reuse_port: bool = False) -> Address:
         self._acceptor = await accept(
@@ -85,7 +87,7 @@ class Listener:
     def update(self, peers: Sequence[AdmittedPeer]) -> None:
         """Ends the associations of every entry that is gone or has changed."""
         self._peers = {peer.key: peer for peer in peers}
-        self._last_errors = {key: error for key, error in self._last_errors.items() if key in self._peers}
+        self._presences = {peer: known for peer, known in self._presences.items() if peer in peers}
         for visit in self._visits:
             channel = visit.channel
             if self._peers.get(channel.peer.key) != channel.peer and not channel.closed:
@@ -98,15 +100,14 @@ class Listener:
     def status(self) -> list[PeerStatus]:
         statuses = []
         for key, peer in self._peers.items():
-            visits = [v for v in self._visits if v.channel.peer.key == key and not v.channel.closed]
+            visits, presence = self._open_visits(key), self._presence(peer)
             status = status_of(
                 peer,
-                peer.name,
-                Side.EGRESS,
+                presence,
                 [visit.channel for visit in visits],
                 connected=bool(visits),
                 open_exchanges=sum(len(visit.workload) for visit in visits),
-                last_error=None if visits else self._last_errors.get(key),
+                last_error=None if visits else presence.lost_because,
             )
             statuses.append(status)
         return statuses
@@ -126,6 +127,12 @@ class Listener:
         if self._visits:
             await asyncio.wait(self._visits.values())
 
+    def _open_visits(self, key: bytes) -> list[_Visit]:
+        return [visit for visit in self._visits if visit.channel.peer.key == key and not visit.channel.closed]
+
+    def _presence(self, peer: AdmittedPeer) -> Presence:
+        return self._presences.setdefault(peer, Presence(peer.name, Side.EGRESS, self._note))
+
     def _admit(self, key: bytes) -> AssociationOptions | None:
         return options_for(self._peers[key]) if key in self._peers else None
 
@@ -139,11 +146,14 @@ class Listener:
             hello = Hello(VERSION, int(self._link.window_bytes), int(self._limits.body_bytes))
             link = LinkResponder(channel, hello, self._hop, workload, standard.on_frame)
         visit = _Visit(channel, workload, standard, link)
-        closed = asyncio.Event()
+        closed, presence = asyncio.Event(), self._presence(peer)
+        presence.came()
 
         def on_closed(reason: str) -> None:
             log.info("the association with peer %s ended: %s", peer.name, reason)
-            self._last_errors[peer.key] = reason
+            is_stopping = self._acceptor is None
+            if not is_stopping and all(other is visit for other in self._open_visits(peer.key)):
+                presence.went(reason)
             workload.cancel_all()
             closed.set()
 

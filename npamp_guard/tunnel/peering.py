@@ -20,7 +20,7 @@ from npamp_guard.tunnel.link.messages import VERSION, Hello
 from npamp_guard.tunnel.link.requester import LinkRequester
 from npamp_guard.tunnel.standard.pool import AssociationPool
 from npamp_guard.tunnel.standard.requester import StandardRequester
-from npamp_guard.tunnel.status import PeerStatus, status_of
+from npamp_guard.tunnel.status import Note, PeerStatus, Presence, status_of
 
 log = logging.getLogger(__name__)
 
@@ -33,12 +33,14 @@ class Peering:
         link: LinkSettings,
         limits: Limits,
         replies: Pool,
+        note: Note | None,
     ) -> None:
         self.peer = peer
         self.name = peer.name or peer.url
         self.last_error: str | None = None
         self.ended = False
         self.quiet = False  # once this guard is stopping, the loss of a peer is no news
+        self._presence = Presence(self.name, Side.INGRESS, note)
         self._identity = identity
         self._link = link
         self._limits = limits
@@ -75,8 +77,7 @@ class Peering:
         requesters = self._requesters()
         return status_of(
             self.peer,
-            self.name,
-            Side.INGRESS,
+            self._presence,
             [requester.channel for requester in requesters],
             address=str(self.peer.address),
             connected=self.connected,
@@ -105,6 +106,7 @@ class Peering:
             began = time.monotonic()
             await self._connect()
             while self.connected:
+                self._presence.came()
                 self._lost.clear()
                 self._end_attempt()
                 await self._lost.wait()
@@ -172,4 +174,6 @@ class Peering:
     def _note(self, error: str) -> None:
         if error != self.last_error and not self.quiet:
             log.warning("peer %s: %s", self.name, error)
+        if not self.connected and not self.quiet:
+            self._presence.went(error)
         self.last_error = error
