@@ -24,6 +24,7 @@ COMMANDS = {
     "approvals": "List and answer the calls that wait for a person.",
     "audit": "Read the audit log, or prove that it is intact.",
     "trace": "Draw a run's calls as a waterfall.",
+    "console": "Open past and live runs in a browser.",
     "ping": "Check the connection to an N-PAMP peer.",
 }
 EXIT_BAD_INPUT = 2

@@ -8,15 +8,20 @@ import typer
 
 from npamp_guard.cli.options import settings_or_defaults
 from npamp_guard.core.errors import InputError
+from npamp_guard.settings.model import Settings
 from npamp_guard.state import Store, open_store
 from npamp_guard.state.sqlite_file import FILE_NAME
+
+
+def has_state(settings: Settings) -> bool:
+    return settings.redis_url is not None or (settings.folder / FILE_NAME).exists()
 
 
 def with_store[T](context: typer.Context, config: Path | None, work: Callable[[Store], Awaitable[T]]) -> T:
     """`-c` may come before the subcommand, where the group leaves it in `context.obj`, or after it."""
     settings = settings_or_defaults(config or context.obj)
     # An empty list from a state made just now would look like "nothing is waiting".
-    if settings.redis_url is None and not (settings.folder / FILE_NAME).exists():
+    if not has_state(settings):
         raise InputError(
             f"no guard has kept state in {settings.folder}; go to where `run` was started, or pass -c FILE"
         )

@@ -3,7 +3,9 @@
 import sys
 from collections import Counter
 from pathlib import Path
+from shlex import quote
 
+from npamp_guard.cli.options import settings_or_defaults
 from npamp_guard.core.calls import MODEL_APIS, REFERRED
 from npamp_guard.core.text import printable
 from npamp_guard.evidence import Record
@@ -113,3 +115,5 @@ class Tally:
         failed = f" ({counts['failed']} failed on the way)" if counts["failed"] else ""
         shown = audit.relative_to(Path.cwd()) if audit.is_relative_to(Path.cwd()) else audit
         _say(f"{total} call{'s' * (total != 1)}: {', '.join(parts)}{failed}. Audit log: {shown}")
+        is_default = audit == settings_or_defaults(None).audit_path.resolve()
+        _say(f"to see them in a browser: npamp-guard console{'' if is_default else ' ' + quote(str(shown))}")

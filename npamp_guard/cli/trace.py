@@ -1,4 +1,6 @@
-from collections.abc import Iterable, Iterator
+import heapq
+from collections import deque
+from collections.abc import Iterable
 from typing import Annotated
 
 import typer
@@ -10,13 +12,28 @@ from npamp_guard.cli.log_input import LogArgument, counted, log_path, reading
 from npamp_guard.cli.options import ConfigOption
 from npamp_guard.core.errors import InputError
 from npamp_guard.core.text import printable
-from npamp_guard.evidence import Record
-from npamp_guard.evidence.limits import WATERFALL_CALLS
-from npamp_guard.evidence.waterfall import Row, span_of, waterfall
-from npamp_guard.evidence.wording import outcome_text, verdict_text
+from npamp_guard.evidence import Record, limits
+from npamp_guard.evidence.call_rows import CallRow, Fate
+from npamp_guard.evidence.joining import Joiner, scope_of
+from npamp_guard.evidence.waterfall import Bar, slowness, waterfall
+from npamp_guard.evidence.wording import duration_text, ending_text, row_name
 
-_WIDTH_OFF_A_TERMINAL = 130
-_COLOURS = {"allow": "green", "deny": "red", "require_approval": "yellow"}
+_WIDTH_OFF_A_TERMINAL = 150
+_COLOURS = {
+    Fate.OK: "green",
+    Fate.DENIED: "red",
+    Fate.FAILED: "red",
+    Fate.ERROR: "red",
+    Fate.HELD: "yellow",
+    Fate.WOULD_DENY: "magenta",
+    Fate.WOULD_HOLD: "magenta",
+}
+_RULINGS = {
+    Fate.DENIED: "DENY",
+    Fate.HELD: "HOLD",
+    Fate.WOULD_DENY: "would deny",
+    Fate.WOULD_HOLD: "would hold",
+}
 
 
 def command(
@@ -24,99 +41,113 @@ def command(
     config: ConfigOption = None,
     wanted: Annotated[
         str | None,
-        typer.Option("--id", metavar="ID", help="A session, or the start of a run's or a trace's id."),
+        typer.Option(
+            "--id", metavar="ID", help="An agent, a session, or the start of a run's or a trace's id."
+        ),
     ] = None,
 ) -> None:
     """Draw the latest run's calls as a waterfall, from the audit log."""
     path = log_path(log, config)
     with reading(path, "Reading", passes=1 if wanted else 2) as (reader, _):
         chosen = wanted or _latest(reader.records())
-        rows = waterfall(_records_of(chosen, reader.records()))
+        rows, count = _rows_of(chosen, reader.records())
     if not rows:
         raise InputError(f"{path} has no calls" + (f" of `{printable(wanted)}`" if wanted else " yet"))
-    _draw(printable(chosen or "unnamed session"), rows)
+    _draw(printable(chosen or "unnamed session"), rows, count)
 
 
 def _latest(records: Iterable[Record]) -> str:
     latest = ""
     for record in records:
         if record["kind"] == "decision":
-            latest = record.get("run") or record["session"]
+            latest = scope_of(record)
     return latest
 
 
-def _records_of(wanted: str, records: Iterable[Record]) -> Iterator[Record]:
-    """Only the latest `WATERFALL_CALLS` calls are kept."""
-    calls: dict[tuple[str, str], list[Record]] = {}
+def _rows_of(wanted: str, records: Iterable[Record]) -> tuple[list[CallRow], int]:
+    """The latest calls and the slowest of the earlier ones; and how many there are in all."""
+    joiner, count = Joiner(), 0
+    latest: deque[CallRow] = deque()
+    earlier: list[CallRow] = []
     for record in records:
-        if record["kind"] == "outcome" and span_of(record) in calls:
-            calls[span_of(record)].append(record)
-        elif record["kind"] == "decision" and _belongs(record, wanted):
-            calls.setdefault(span_of(record), []).append(record)
-            if len(calls) > WATERFALL_CALLS:
-                del calls[next(iter(calls))]
-    for call in calls.values():
-        yield from call
+        rows = joiner.add(record)
+        if rows and record["kind"] == "decision" and _is_first_match(rows[0], record, wanted):
+            latest.append(rows[0])
+            count += 1
+        if len(latest) > limits.WATERFALL_CALLS:
+            earlier.append(latest.popleft())
+        if len(earlier) > limits.WATERFALL_CALLS:
+            unended = [row for row in earlier if row.main.outcome is None][-limits.ALIKE_CALLS :]
+            earlier = list({*heapq.nlargest(limits.SLOWEST_CALLS, earlier, key=slowness), *unended})
+    return [*heapq.nlargest(limits.SLOWEST_CALLS, earlier, key=slowness), *latest], count
 
 
-def _belongs(decision: Record, wanted: str) -> bool:
-    ids = (decision.get("run", ""), decision["trace_id"])
-    return decision["session"] == wanted or any(wanted and each.startswith(wanted) for each in ids)
+def _is_first_match(row: CallRow, decision: Record, wanted: str) -> bool:
+    """Whether this record is the one by which the row comes to belong to what is wanted."""
+
+    def matches(seen: Record) -> bool:
+        ids = (seen.get("run", ""), seen["trace_id"])
+        return wanted in (row.scope, seen["session"]) or any(wanted and id_.startswith(wanted) for id_ in ids)
+
+    *before, last = row.sightings
+    is_new = last.decision is decision and last.hold is None
+    return is_new and matches(decision) and not any(matches(each.decision) for each in before)
 
 
-def _draw(name: str, rows: list[Row]) -> None:
+def _draw(name: str, rows: list[CallRow], count: int) -> None:
     console = Console(highlight=False)
     if not console.is_terminal:
         console.width = _WIDTH_OFF_A_TERMINAL
-    total_ms = max(row.start_ms + (row.duration_ms or 0) for row in rows) or 1
-    traces = {row.decision["trace_id"] for row in rows}
+    drawn = waterfall(rows)
+    sightings = [sighting for row in rows for sighting in row.sightings]
+    traces = {sighting.decision["trace_id"] for sighting in sightings}
     in_trace = f"trace {printable(min(traces))}" if len(traces) == 1 else counted(len(traces), "trace")
-    extent = "the latest " if len(rows) == WATERFALL_CALLS else ""
-    console.print(Text(f"{name}: {extent}{counted(len(rows), 'span')} in {_time(total_ms)}, {in_trace}"))
+    calls = counted(count, "call")
+    if len(rows) < count:
+        calls = f"the latest and slowest {len(rows):,} of {calls}"
+    axis = duration_text(drawn.axis_ms)
+    console.print(Text(f"{name}: {calls}, {counted(len(sightings), 'span')} in {axis}, {in_trace}"))
     width = max(10, console.width // 4)
     table = Table(
         Column("call", overflow="fold"),
-        Column("side", no_wrap=True),
-        Column(f"0{_time(total_ms):>{width - 1}}", width=width, no_wrap=True),
+        Column(f"0{axis:>{width - 1}}", width=width, no_wrap=True),
         Column("took", justify="right", no_wrap=True),
         Column("result", overflow="fold"),
         box=None,
         pad_edge=False,
     )
-    for row in rows:
-        colour = _COLOURS[row.decision["decision"]]
-        branch = "  " * (min(row.depth, 8) - 1) + "└ " if row.depth else ""
+    for bar in drawn.bars:
+        if bar.pause_ms:
+            table.add_row(Text(f"({duration_text(bar.pause_ms)} with no call)", "dim"))
+        colour = _COLOURS.get(bar.row.fate, "dim")
+        branch = "  " * (min(bar.depth, 8) - 1) + "└ " if bar.depth else ""
         table.add_row(
-            Text(branch + printable(row.name, 60)),
-            row.decision["side"],
-            Text(_bar(row, total_ms / width, width), colour),
-            "" if row.duration_ms is None else _time(row.duration_ms),
-            Text(printable(_result(row)), "" if colour == "green" else colour),
+            Text(branch + printable(row_name(bar.row), 60)),
+            Text(_bar(bar, drawn.axis_ms / width, width), "dim" if bar.duration_ms is None else colour),
+            "" if bar.duration_ms is None else duration_text(bar.duration_ms),
+            Text(printable(_result(bar.row)), "" if colour == "green" else colour),
         )
     console.print(table)
 
 
-def _bar(row: Row, cell_ms: float, width: int) -> str:
-    """Light until the first chunk of a streamed answer, and dotted where the end is not known."""
-    start = min(int(row.start_ms / cell_ms), width - 1)
-    if row.duration_ms is None:
-        return " " * start + "·" * (width - start)
-    length = max(1, min(round(row.duration_ms / cell_ms), width - start))
-    waiting = min(round((row.first_chunk_ms or 0) / cell_ms), length - 1)
+def _bar(bar: Bar, cell_ms: float, width: int) -> str:
+    """Light until the first chunk of a streamed answer, and dotted where a call has not ended."""
+    start = min(int(bar.start_ms / cell_ms), width - 1)
+    if bar.duration_ms is None:
+        under_way = bar.row.ending is Fate.OPEN and not bar.row.is_listening
+        return " " * start + ("·" * (width - start) if under_way else "◦")
+    length = max(1, min(round(bar.duration_ms / cell_ms), width - start))
+    waiting = min(round((bar.row.main.outcome or {}).get("first_chunk_ms", 0) / cell_ms), length - 1)
     return " " * start + "░" * waiting + "█" * (length - waiting)
 
 
-def _result(row: Row) -> str:
-    ending = outcome_text(row.outcome) if row.outcome else "not ended"
-    if "approver" in row.decision:
-        ending += f", answered by {row.decision['approver']}"
-    if row.decision["decision"] == "allow":
-        return ending
-    verdict = f"{verdict_text(row.decision)} {row.decision['rule']}"
-    return (
-        verdict if ending.startswith("REFUSED") and "approver" not in row.decision else f"{verdict}; {ending}"
-    )
-
-
-def _time(milliseconds: float) -> str:
-    return f"{milliseconds:.1f} ms" if milliseconds < 1000 else f"{milliseconds / 1000:.2f} s"
+def _result(row: CallRow) -> str:
+    fate, ruling = row.fate, row.ruling
+    parts = [] if fate in (Fate.DENIED, Fate.HELD) else [ending_text(row)]
+    if fate in _RULINGS:
+        where = " at the egress" if ruling.side == "egress" else ""
+        parts.insert(0, f"{_RULINGS[fate]} {ruling.rule}{where}")
+    if row.approver:
+        waited = f" after {duration_text(row.held_ms)}" if row.held_ms else ""
+        parts.append(f"answered by {row.approver}{waited}")
+    return "; ".join(parts)

@@ -1,8 +1,22 @@
-"""The console's bounds. docs/console.md lists them."""
+"""The console's bounds. docs/limits.md lists them."""
 
-MAX_RECORDS = 4_000  # kept in memory for the page; the audit log has them all
 MAX_WAITING_SHOWN = 50
+MAX_ENDINGS = 200  # that one request may ask about
 MAX_TOOLS_SHOWN = 1_000
-MAX_WATERFALL_ROWS = 300
+MAX_WORDS_COMPARED = 4_000  # of a changed tool, between what it starts and ends with in common
 MAX_CONNECTIONS = 128
 CLOSE_SECONDS = 1
+MIN_TOKEN_CHARS = 16
+ADVERTISE_SECONDS = 60  # for which webhooks link to a console that was killed
+
+# Reading the log.
+PAGE_ROWS = 100
+MAX_NEWER = 1_000  # rows counted above a page
+MAX_FILTER_WORDS = 16
+MAX_SCOPES = 200  # runs and agents offered for the waterfall
+MAX_WATERFALL_ROWS = 1_000
+MAX_RECORDS = 4_000  # the latest, for /api/now
+RECENT_BYTES = 2 << 20  # of a longer log's end, shown while the whole is being read
+BATCH_RECORDS = 2_000  # read between two questions
+QUESTION_SECONDS = 60
+IDLE_SECONDS = 900  # with no page open, after which the index is dropped

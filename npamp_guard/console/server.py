@@ -30,7 +30,7 @@ class Running:
         await self._task
 
 
-def serve(app: ASGIApp, address: Address, *, what: str, fragment: str = "") -> Running:
+def serve(app: ASGIApp, address: Address, *, what: str) -> Running:
     """Connections are accepted from the moment that this returns."""
     family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
     try:
@@ -51,4 +51,4 @@ def serve(app: ASGIApp, address: Address, *, what: str, fragment: str = "") -> R
     )
     server = _Guest(config)
     bound = Address(address.host, listener.getsockname()[1])
-    return Running(bound, f"http://{bound}/{fragment}", server, asyncio.create_task(server.serve([listener])))
+    return Running(bound, f"http://{bound}/", server, asyncio.create_task(server.serve([listener])))

@@ -23,9 +23,9 @@ from npamp_guard.evidence import chain, limits
 from npamp_guard.evidence.chain import Head, Record
 
 if sys.version_info >= (3, 14):
-    from compression import zstd
+    from compression import zstd as zstd
 else:
-    from backports import zstd
+    from backports import zstd as zstd
 
 DAMAGED = (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError)
 _DECOMPRESSORS: dict[bytes, Callable[[BinaryIO], Any]] = {

@@ -7,7 +7,11 @@ from fnmatch import fnmatchcase
 
 from npamp_guard.evidence import limits
 from npamp_guard.evidence.chain import Record
-from npamp_guard.evidence.waterfall import span_of
+
+
+def span_of(record: Record) -> tuple[str, str]:
+    """What a decision and its outcome share."""
+    return record["trace_id"], record["span_id"]
 
 
 @dataclass(slots=True)

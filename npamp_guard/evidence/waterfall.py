@@ -3,69 +3,63 @@
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
-from datetime import datetime
 
-from npamp_guard.evidence.chain import Record
-from npamp_guard.evidence.conventions import operation_of
+from npamp_guard.evidence import limits
+from npamp_guard.evidence.call_rows import CallRow
+
+_PAUSE_SHARE = 0.02  # of the time spent in calls: what a long pause is shortened to
 
 
 @dataclass(slots=True)
-class Row:
-    decision: Record  # the last, for a call that was held
-    start_ms: float  # after the first call's start
-    outcome: Record | None = None  # None while in flight
+class Bar:
+    row: CallRow
+    start_ms: float  # on the axis
+    duration_ms: float | None  # None if its end is unknown, or means nothing
     depth: int = 0
-
-    @property
-    def name(self) -> str:
-        return operation_of(self.decision).name
-
-    @property
-    def duration_ms(self) -> float | None:
-        return self.outcome["duration_ms"] if self.outcome else None
-
-    @property
-    def first_chunk_ms(self) -> float | None:
-        return self.outcome.get("first_chunk_ms") if self.outcome else None
+    pause_ms: float = 0  # that was left out just before it, because nothing was happening
 
 
-def span_of(record: Record) -> tuple[str, str]:
-    """What a decision and its outcome share."""
-    return record["trace_id"], record["span_id"]
+@dataclass(frozen=True, slots=True)
+class Waterfall:
+    bars: list[Bar]  # in the order to draw them
+    axis_ms: float
 
 
-def waterfall(records: Iterable[Record]) -> list[Row]:
-    """In the order to draw them. A call whose parent is not among them, such as the app's span, is a root."""
-    rows: dict[tuple[str, str], Row] = {}
-    for record in records:
-        if record["kind"] == "decision":
-            rows.setdefault(span_of(record), Row(record, _milliseconds(record))).decision = record
-        elif record["kind"] == "outcome" and (row := rows.get(span_of(record))):
-            row.outcome = record
-            row.start_ms = min(row.start_ms, _milliseconds(record) - record["duration_ms"])
-    origin = min((row.start_ms for row in rows.values()), default=0)
-    children: defaultdict[tuple[str, str] | None, list[Row]] = defaultdict(list)
-    placed = set()
-    for span, row in rows.items():
-        row.start_ms -= origin
-        parent = (span[0], row.decision.get("parent_span_id", ""))
-        children[parent if parent in rows else None].append(row)
+def waterfall(rows: Iterable[CallRow]) -> Waterfall:
+    bars = [Bar(row, row.start_ms, None if row.is_listening else row.duration_ms) for row in rows]
+    bars.sort(key=lambda bar: bar.start_ms)
+    _shorten_pauses(bars)
+    axis_ms = max((bar.start_ms + (bar.duration_ms or 0) for bar in bars), default=0)
+    return Waterfall(_nested(bars), axis_ms or 1)
+
+
+def _shorten_pauses(bars: list[Bar]) -> None:
+    """An agent that ran at nine and again at noon would otherwise be two specks."""
+    kept_ms = min(_PAUSE_SHARE * sum(bar.duration_ms or 0 for bar in bars), limits.PAUSE_MS)
+    busy_until = left_out = bars[0].start_ms if bars else 0
+    for bar in bars:
+        if (pause := bar.start_ms - busy_until) > limits.PAUSE_MS:
+            bar.pause_ms = pause
+            left_out += pause - kept_ms
+        busy_until = max(busy_until, bar.start_ms + (bar.duration_ms or 0))
+        bar.start_ms -= left_out
+
+
+def _nested(bars: list[Bar]) -> list[Bar]:
+    ids = {bar.row.id for bar in bars}
+    children: defaultdict[str | None, list[Bar]] = defaultdict(list)
+    for bar in reversed(bars):
+        children[bar.row.parent if bar.row.parent in ids else None].append(bar)
     ordered = []
-    # Every row is a last resort for a root, since an edited log can hold parents that form a ring.
-    pending = [(row, 0) for row in (*reversed(rows.values()), *_latest_first(children[None]))]
+    pending = children.pop(None, [])
     while pending:
-        row, depth = pending.pop()
-        if (span := span_of(row.decision)) not in placed:
-            placed.add(span)
-            row.depth = depth
-            ordered.append(row)
-            pending += [(child, depth + 1) for child in _latest_first(children[span])]
-    return ordered
+        ordered.append(bar := pending.pop())
+        for child in children.pop(bar.row.id, ()):
+            child.depth = bar.depth + 1
+            pending.append(child)
+    return ordered + [bar for rest in children.values() for bar in rest]  # an edited log may repeat an id
 
 
-def _latest_first(rows: list[Row]) -> list[Row]:
-    return sorted(rows, key=lambda row: row.start_ms, reverse=True)
-
-
-def _milliseconds(record: Record) -> float:
-    return datetime.fromisoformat(record["time"]).timestamp() * 1000
+def slowness(row: CallRow) -> float:
+    """By which calls are kept when a run has more than can be drawn."""
+    return 0 if row.is_listening else row.duration_ms or 0

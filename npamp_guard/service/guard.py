@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import os
 import sys
 import tempfile
 import time
@@ -136,16 +137,22 @@ async def open_guard(
 
 async def _start_console_and_health(guard: Guard, status: Status, stack: contextlib.AsyncExitStack) -> None:
     services, settings = guard.services, guard.services.settings
-    if settings.console is None and settings.health is None:
-        return
-    from npamp_guard.console import start_console, start_health  # loads a web server
-
     if settings.console is not None:
-        console = await start_console(settings, services.store, services.evidence, guard.sides.peers)
+        from npamp_guard.console.api import LiveGuard, Sources  # loads a web server
+        from npamp_guard.console.app import start_console
+
+        live = LiveGuard(services.evidence, settings.observe, guard.sides.peers)
+        sources = Sources([settings.audit_path.absolute()], services.store, live)
+        console = await start_console(settings.console, sources)
         stack.push_async_callback(console.close)
+        if services.run_id is not None:  # The app inherits the environment, and must not approve its calls.
+            for secret in settings.console.secrets:
+                os.environ.pop(secret.env or "", None)
         guard.listeners.add("console", console.address)
         print(f"npamp-guard: console at {console.url}", file=sys.stderr, flush=True)
     if settings.health is not None:
+        from npamp_guard.console.health import start_health
+
         health = start_health(settings.health.listen, status.problems, status.metrics)
         stack.push_async_callback(health.close)
         guard.listeners.add("health", health.address)

@@ -13,9 +13,9 @@ from typer.testing import CliRunner
 from npamp_guard.cli import audit, trace
 from npamp_guard.core.calls import Side, Usage
 from npamp_guard.core.errors import InputError
-from npamp_guard.evidence import Outcome
-from npamp_guard.evidence.waterfall import waterfall
+from npamp_guard.evidence import Outcome, limits
 from tests.evidence.logs import ALLOW, DENY, lines_in, open_evidence, record_call, tool_call, write_log
+from tests.evidence.runs import write_busy_run
 from tests.harness import wait_for
 from tests.harness.guards import COMMAND
 
@@ -156,10 +156,9 @@ def test_a_long_log_gets_a_progress_bar_on_a_terminal_only(tmp_path, lab):
 
 
 def test_trace_draws_the_latest_run(log):
-    title, _, near, far, denied, failed, unended = cli("trace", log).stdout.splitlines()
-    assert title.startswith("later: 5 spans")
-    assert near.startswith("tools/call read_note") and "ingress" in near and "█" in near
-    assert far.startswith("└ tools/call read_note") and "12+3 tokens" in far
+    title, _, both_sides, denied, failed, unended = cli("trace", log).stdout.splitlines()
+    assert title.startswith("later: 4 calls, 5 spans")
+    assert both_sides.startswith("tools/call read_note") and "█" in both_sides and "ok (200)" in both_sides
     assert "DENY effects.destructive" in denied and "FAILED" in failed
     assert "[red]x\\x1b[2J\\nallow" in unended and "not ended" in unended
 
@@ -172,7 +171,7 @@ def test_trace_picks_by_run_or_trace_id(log):
         cli("trace", log, "--id", "nope")
 
 
-def test_parents_that_form_a_ring_are_still_drawn(log):
-    decision = lines_in(log)[1]
-    ring = [decision | {"span_id": span, "parent_span_id": parent} for span, parent in ("ab", "ba", "cc")]
-    assert [row.depth for row in waterfall(ring)] == [0, 1, 0]
+def test_trace_keeps_the_slowest_call_of_a_run_that_is_too_long_to_draw(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "WATERFALL_CALLS", 30)
+    text = cli("trace", write_busy_run(tmp_path, 159)).stdout
+    assert "the latest and slowest 50 of 161 calls" in text and "tools/call slowest" in text

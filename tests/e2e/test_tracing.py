@@ -111,8 +111,10 @@ def test_no_credential_reaches_a_log_span_metric_or_page(pair, lab, collector):
     evidence = [collector.everything.decode("latin-1")]
     for guard in pair.ingress, pair.egress:
         origin, token = re.search(r"(http://\S+)/#token=(\S+)", guard.stderr).groups()
-        with httpx.Client(trust_env=False, headers={"Authorization": f"Bearer {token}"}) as operator:
-            routes = [f"{origin}/api/{name}" for name in ("now", "tools")]
+        with httpx.Client(
+            trust_env=False, headers={"Authorization": f"Bearer {token}"}, timeout=PATIENCE
+        ) as operator:
+            routes = [f"{origin}/api/{name}" for name in ("now", "tools", "calls")]
             for route in *routes, f"http://{guard.address('health')}/metrics":
                 evidence.append(operator.get(route).raise_for_status().text)
         evidence += [guard.stderr, guard.audit_path.read_text()]
@@ -128,9 +130,4 @@ def test_trace_draws_the_run_with_no_collector(lab):
     lab.cli("run", "--", sys.executable, "-c", app, server.origin)
     heading, _, *rows = lab.cli("trace").stdout.splitlines()
     assert re.search(r"3 spans in .*, trace [0-9a-f]{32}$", heading)
-    assert [re.search(r"(in|e)gress", row)[0] for row in rows if "█" in row] == [
-        "ingress",
-        "egress",
-        "ingress",
-    ]
-    assert "DENY" in rows[2]
+    assert [row.split()[0] for row in rows if "█" in row] == ["GET", "PURGE"] and "DENY" in rows[1]

@@ -1,173 +1,114 @@
-// Polls the guard, and keeps each section of the page in step with it.
+// Polls the console, and keeps each section in step with it. The page claims only what the last poll gave.
 
-import { decidedCall, duration, el, heldCall, listedTool, peer, waterfallRow } from "/views.js";
+import { approvalsUnknown, showApprovals, shownHolds } from "./approvals.js";
+import { callsUnknown, findCalls, showCalls, showFilters } from "./calls.js";
+import { $, clock, el, keepingStill, setText, sync } from "./dom.js";
+import { peersUnknown, showPeers } from "./peers.js";
+import { Problem, api, signIn, takeTokenFromAddress } from "./session.js";
+import { showTools, toolsUnknown } from "./tools.js";
+import { showWaterfall } from "./waterfall.js";
 
 const POLL_MS = 700;
-const POLLS_PER_INVENTORY = 5;
-const CALLS_KEPT = 2000;
-const CALLS_SHOWN = 200;
-const SETTLE_MS = 500;
-const NOTICE_MS = 6000;
+const TOOLS_POLL_MS = 3000;
 
-const $ = (selector) => document.querySelector(selector);
-const calls = new Map(); // by span, oldest first
-let cursor = 0;
-let warnings = [];
-let notice = "";
-let runWasChosen = false;
-let settling;
+let state = null; // null while the console does not answer, or does not let us in
+let answeredAt = null;
 
-function takeToken() {
-  const token = new URLSearchParams(location.hash.slice(1)).get("token");
-  if (token) sessionStorage.setItem("token", token);
-  history.replaceState(null, "", "/"); // out of the address bar, and so out of screenshots
-}
-
-async function api(path, method = "GET") {
-  const headers = { Authorization: `Bearer ${sessionStorage.getItem("token")}` };
-  const response = await fetch(`/api/${path}`, { method, headers }).catch(() => {
-    throw new Error("The guard does not answer.");
-  });
-  const body = await response.json();
-  if (!response.ok) throw new Error(body.error);
-  return body;
-}
-
-async function act(path) {
-  try {
-    await api(path, "POST");
-  } catch (error) {
-    notice = error.message;
-    setTimeout(() => (notice = ""), NOTICE_MS);
-    showWarnings();
-  }
-}
-
-/** Redraw only the entries that changed, so that focus and selection survive. True if any did. */
-function sync(list, items, keyOf, draw) {
-  const drawn = new Map([...list.children].map((child) => [child.dataset.key, child]));
-  const wanted = items.map((item) => {
-    const key = keyOf(item);
-    const element = drawn.get(key) ?? draw(item);
-    drawn.delete(key);
-    element.dataset.key = key;
-    return element;
-  });
-  let changed = drawn.size > 0;
-  for (const stale of drawn.values()) stale.remove();
-  wanted.forEach((element, index) => {
-    if (list.children[index] === element) return;
-    list.insertBefore(element, list.children[index] ?? null);
-    changed = true;
-  });
-  return changed;
-}
-
-function showCount(section, shown, total) {
-  $(`${section} .count`).textContent = shown < total ? `${shown} of ${total}` : total || "";
-}
-
-/** When entries move, a click meant for one must not land on the next. */
-function pauseButtons() {
-  const pause = (paused) => document.querySelectorAll("button").forEach((each) => (each.disabled = paused));
-  pause(true);
-  clearTimeout(settling);
-  settling = setTimeout(() => pause(false), SETTLE_MS);
-}
-
-function showWarnings() {
-  const texts = [...warnings, notice].filter(Boolean);
-  if (sync($("#warnings"), texts, String, (text) => el("p.warning", text))) pauseButtons();
-}
-
-function showWaiting({ waiting, waiting_count: count, time }) {
-  const list = $("#approvals .list");
-  const draw = (call) => heldCall(call, (answer) => act(`approvals/${call.id}/${answer}`));
-  const before = [...list.children];
-  const onlyAppended = () => before.every((element, index) => list.children[index] === element);
-  if (sync(list, waiting, (call) => call.id, draw) && !onlyAppended()) pauseButtons();
-  waiting.forEach((call, index) => {
-    const left = Math.max(0, Math.round(call.deadline - time));
-    list.children[index].querySelector(".left").textContent = `${left} s left`;
-  });
-  showCount("#approvals", waiting.length, count);
-  document.title = count ? `(${count}) npamp-guard` : "npamp-guard";
-}
-
-function remember(records) {
-  for (const record of records) {
-    const span = record.trace_id + record.span_id;
-    if (record.kind === "decision") calls.set(span, { decision: record });
-    else if (calls.has(span)) calls.get(span).outcome = record;
-  }
-  for (const span of [...calls.keys()].slice(0, -CALLS_KEPT)) calls.delete(span);
-}
-
-function showDecisions() {
-  const filter = (name) => $(`#decisions [name=${name}]`).value.toLowerCase();
-  const exact = ["decision", "effect", "side"].map((name) => [name, filter(name)]).filter(([, value]) => value);
-  const text = filter("text");
-  const matches = ({ decision: d }) =>
-    exact.every(([name, value]) => d[name] === value) &&
-    [d.agent, d.protocol, d.method, d.tool, d.rule, d.url].join(" ").toLowerCase().includes(text);
-  const shown = [...calls.values()].filter(matches).slice(-CALLS_SHOWN).reverse();
-  sync($("#decisions .list"), shown, (call) => `${call.decision.seq} ${call.outcome?.seq}`, decidedCall);
-  showCount("#decisions", shown.length, calls.size);
-}
-
-async function showWaterfall() {
-  const chooser = $("#waterfall select");
-  const latestFirst = [...calls.values()].reverse().map(({ decision }) => decision.run || decision.session);
-  const runs = [...new Set(latestFirst)];
-  const chosen = runWasChosen && runs.includes(chooser.value) ? chooser.value : runs[0];
-  sync(chooser, runs.sort(), String, (run) => Object.assign(el("option", run || "(unnamed)"), { value: run }));
-  chooser.value = chosen;
-  if (chosen === undefined) return;
-  const rows = await api(`waterfall?${new URLSearchParams({ run: chosen })}`);
-  const total = Math.max(1, ...rows.map((row) => row.start_ms + (row.duration_ms ?? 0)));
-  $("#waterfall .list").replaceChildren(...rows.map((row) => waterfallRow(row, total)));
-  $("#waterfall .count").textContent = duration(total);
-}
-
-async function showTools() {
-  const { tools, count } = await api("tools");
-  // A server's address heads each run of its tools.
-  const entries = tools.flatMap((tool, index) =>
-    tool.server === tools[index - 1]?.server ? [tool] : [{ heading: tool.server, above: tool.name }, tool],
-  );
-  const accept = (tool) => act(`tools/${tool.change}/accept`).then(showTools);
-  const draw = (entry) => ("heading" in entry ? el("h3", entry.heading) : listedTool(entry, () => accept(entry)));
-  if (sync($("#tools .list"), entries, JSON.stringify, draw)) pauseButtons();
-  showCount("#tools", tools.length, count);
-}
-
-async function poll(round) {
-  try {
-    const now = await api(`now?after=${cursor}`);
-    ({ cursor, warnings } = now);
-    showWaiting(now);
-    sync($("#peers .list"), now.peers, (status) => JSON.stringify(status), peer);
-    showCount("#peers", now.peers.length, now.peers.length);
-    if (now.records.length) {
-      remember(now.records);
-      showDecisions();
-      await showWaterfall();
+/** Runs `work` for ever, one at a time. Calling what it returns cuts the pause short. */
+function poll(work, pauseMs) {
+  let wake = () => {};
+  (async () => {
+    for (;;) {
+      const woken = new Promise((resolve) => (wake = resolve));
+      await work().catch(reportError);
+      await Promise.race([woken, new Promise((resolve) => setTimeout(resolve, pauseMs))]);
     }
-    if (round % POLLS_PER_INVENTORY === 0 && !document.hidden) await showTools();
-    $("#status").textContent = $("#status").dataset.kind = "live";
-  } catch (error) {
-    warnings = [error.message];
-    $("#status").textContent = $("#status").dataset.kind = "offline";
-  }
-  showWarnings();
-  setTimeout(poll, POLL_MS, round + 1);
+  })();
+  return () => wake();
 }
 
-takeToken();
-addEventListener("hashchange", () => location.reload()); // a restarted guard's address was pasted in
-$("#decisions .bar").addEventListener("input", showDecisions);
-$("#waterfall select").addEventListener("change", () => {
-  runWasChosen = true;
-  showWaterfall();
+function showStatus(status, warnings) {
+  setText($("#status"), status);
+  $("#status").dataset.kind = document.body.dataset.status = status;
+  sync($("#warnings"), warnings, String, (text) => el("p.warning", text));
+}
+
+function explain(problem) {
+  if (problem.status === 401) {
+    const refused = "This token is not accepted. A guard prints a new one each time that it starts.";
+    const advice = "Open the address that the guard printed, token included, or sign in below.";
+    return ["signed out", sessionStorage.getItem("token") ? `${refused} ${advice}` : advice];
+  }
+  if (problem.status) return ["refused", problem.message];
+  const since = answeredAt ? ` What is shown is from ${clock(answeredAt)}.` : "";
+  if (problem.message === "timeout") {
+    return ["no answer", `The guard does not answer: it may be frozen or overloaded.${since} This page keeps trying.`];
+  }
+  return ["offline", `The guard cannot be reached, and may have stopped.${since} To read its log, run: npamp-guard console`];
+}
+
+async function refreshState() {
+  const wasKnown = state !== null;
+  try {
+    state = await api("state", { shown: shownHolds() });
+  } catch (problem) {
+    state = null;
+    const [status, advice] = explain(problem);
+    showStatus(status, [advice]);
+    $("#sign-in").hidden = problem.status !== 401;
+    setText($("#operator"), "");
+    const why = problem.status === 401 ? "Not known until you sign in." : "Not known while the guard does not answer.";
+    keepingStill(() => [approvalsUnknown, callsUnknown, toolsUnknown, peersUnknown].forEach((tell) => tell(why)));
+    return;
+  }
+  answeredAt = Date.now();
+  const { name, may_answer: mayAnswer } = state.operator;
+  showStatus(state.is_guard ? "live" : "following the log", state.warnings);
+  setText($("#operator"), mayAnswer ? name : "view only");
+  $("#sign-in").hidden = mayAnswer || name.endsWith("(front proxy)");
+  keepingStill(() => {
+    showApprovals(state, findCalls);
+    showPeers(state);
+  });
+  if (!wasKnown) [wakeLog, wakeTools].forEach((wake) => wake());
+}
+
+/** A section that cannot be fetched says so itself; a guard that does not answer is `refreshState`'s news. */
+function section(refresh, unknown) {
+  return async () => {
+    try {
+      if (state !== null && !document.hidden) await refresh();
+    } catch (problem) {
+      if (!(problem instanceof Problem)) throw problem;
+      if (problem.status) unknown(problem.message);
+    }
+  };
+}
+
+async function refreshTools() {
+  if (state.waiting_unknown) return toolsUnknown("Not known without the guard's state.");
+  const tools = await api("tools");
+  if (state !== null) keepingStill(() => showTools(tools, state.operator.may_answer));
+}
+
+function followAddress() {
+  takeTokenFromAddress();
+  showFilters();
+  wakeLog();
+}
+
+takeTokenFromAddress();
+showFilters();
+const wakeLog = poll(section(async () => showWaterfall(await showCalls()), callsUnknown), POLL_MS);
+const wakeTools = poll(section(refreshTools, toolsUnknown), TOOLS_POLL_MS);
+const wakeState = poll(refreshState, POLL_MS);
+
+addEventListener("hashchange", followAddress);
+addEventListener("viewchange", followAddress);
+addEventListener("visibilitychange", () => [wakeState, wakeLog].forEach((wake) => wake()));
+$("#sign-in").addEventListener("submit", (event) => {
+  event.preventDefault();
+  signIn(event.target.token.value);
+  event.target.reset();
+  wakeState();
 });
-poll(0);

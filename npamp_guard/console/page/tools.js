@@ -1,0 +1,105 @@
+// The tools that servers have listed, and the changes that wait to be accepted. Like a held call, a
+// change keeps its place for as long as a click could be on its way to it.
+
+import { $, button, el, isInUse, setText, sync, tag } from "./dom.js";
+import { post } from "./session.js";
+
+const KEPT_MS = 10000; // after a change has stopped waiting
+const CONTEXT_LINES = 2;
+
+const section = $("#tools");
+const changes = new Map(); // by id
+let obstacle = "";
+
+/** Text that did not change, less the lines that are far from any that did. */
+function unchanged(text, isFirst, isLast) {
+  const lines = text.split("\n");
+  const [head, tail] = [isFirst ? 0 : CONTEXT_LINES + 1, isLast ? 0 : CONTEXT_LINES + 1];
+  if (lines.length <= head + tail + 1) return [el("span", text)];
+  const folded = el("span", lines.slice(head, lines.length - tail).join("\n"));
+  folded.hidden = true;
+  const unfold = button("button.link", `… ${lines.length - head - tail} unchanged lines`, () => {
+    folded.hidden = false;
+    unfold.remove();
+  });
+  const before = lines.slice(0, head).map((line) => `${line}\n`);
+  const after = lines.slice(lines.length - tail).map((line) => `\n${line}`);
+  return [el("span", before.join("")), unfold, folded, el("span", after.join(""))];
+}
+
+class Change {
+  result = "";
+  goneAt = null;
+
+  constructor(tool) {
+    this.tool = tool;
+    this.status = el("p.status");
+    this.button = button("button", `Accept this change as ${tool.effect_if_accepted}`, () => this.accept());
+    const words = tool.words.flatMap(([mark, text], index) =>
+      mark === "=" ? unchanged(text, index === 0, index === tool.words.length - 1) : el(mark === "+" ? "ins" : "del", text),
+    );
+    this.element = el("article.change", [
+      el("div.title", [el("b", tool.name), tag("changed")]),
+      el("p.server", tool.server),
+      el("pre.difference", words),
+      ...tool.difference.filter((line) => line[0] === "!").map((line) => el("p.caution", line.slice(2))),
+      this.button,
+      this.status,
+    ]);
+  }
+
+  async accept() {
+    if (this.button.ariaDisabled === "true") return this.draw("Your click was not sent.");
+    this.result = "Accepting…";
+    this.draw();
+    try {
+      await post(`tools/${this.tool.change}/accept`);
+      this.result = `Accepted. By its hints, it is now ${this.tool.effect_if_accepted}.`;
+      this.draw();
+    } catch (problem) {
+      this.result = "";
+      this.draw(problem.status ? problem.message : "Your answer may not have arrived.");
+    }
+  }
+
+  draw(remark = this.remark) {
+    this.remark = remark;
+    const waiting = "Destructive until accepted. After that, a label in the policy still overrides its hints.";
+    const gone = this.goneAt && "No longer waiting: accepted elsewhere, or changed again.";
+    setText(this.status, `${remark ?? ""} ${this.result || gone || obstacle || (remark ? "" : waiting)}`.trim());
+    this.button.ariaDisabled = Boolean(this.result || this.goneAt || obstacle);
+  }
+}
+
+function drawEntry(entry) {
+  if ("heading" in entry) return el("h3.server", entry.heading);
+  return el("div.tool.title", [el("b", entry.name), entry.basis !== "hints" && tag(entry.basis), tag(entry.effect)]);
+}
+
+export function showTools({ tools, count }, mayAnswer) {
+  obstacle = mayAnswer ? "" : "Sign in as an approver to accept.";
+  const waiting = new Map(tools.filter((tool) => tool.change).map((tool) => [tool.change, tool]));
+  for (const [id, tool] of waiting) {
+    if (changes.has(id)) continue;
+    changes.set(id, new Change(tool));
+    $(".changes", section).append(changes.get(id).element);
+  }
+  for (const [id, change] of changes) {
+    change.goneAt = waiting.has(id) ? null : (change.goneAt ?? Date.now());
+    change.draw();
+    if (change.goneAt && Date.now() - change.goneAt > KEPT_MS && !isInUse(section)) {
+      change.element.remove();
+      changes.delete(id);
+    }
+  }
+  const entries = [...Map.groupBy(tools, (tool) => tool.server)].flatMap(([heading, its]) => [{ heading }, ...its]);
+  sync($(".list", section), entries, JSON.stringify, drawEntry);
+  $(".list", section).dataset.empty = "No server has listed tools yet.";
+  setText($(".count", section), tools.length < count ? `${tools.length} of ${count}` : count || "");
+}
+
+export function toolsUnknown(why) {
+  obstacle = "Cannot be accepted now.";
+  $(".list", section).dataset.empty = why;
+  for (const change of changes.values()) change.draw();
+}
