@@ -11,10 +11,12 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from npamp_guard.core.calls import Side
 from npamp_guard.core.errors import CannotListen
 from npamp_guard.core.messages import Request, Response
-from npamp_guard.core.permit import Permit
+from npamp_guard.core.permit import Permit, Route
 from npamp_guard.engine.pipeline import Pipeline
 from npamp_guard.identity import identity_for, public_key_of
 from npamp_guard.net.destinations import Destinations
+from npamp_guard.net.secret_route import SecretRoute
+from npamp_guard.net.secrets import unusable_secrets
 from npamp_guard.net.servers import ServerRoute
 from npamp_guard.net.trust import client_context
 from npamp_guard.policy import UrlPatterns
@@ -28,6 +30,8 @@ from npamp_guard.settings.values import Address
 from npamp_guard.tunnel import Dialler, Listener, PeerStatus
 
 log = logging.getLogger(__name__)
+
+LOOPBACK_PEER = "run"  # what the egress of a loopback pair calls its ingress
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,13 +97,15 @@ class SideStarter:
     async def as_configured(self) -> Sides:
         settings = self.services.settings
         identity = identity_for(settings)
+        for problem in unusable_secrets(settings):
+            log.warning("In the configuration, %s", problem)
         outer = await self._egress(settings.egress, identity) if settings.egress else None
         return Sides(self._ingress(settings.ingress.peers, identity) if settings.ingress else None, outer)
 
     async def loopback_pair(self) -> Sides:
         """Both sides, over real N-PAMP, with keys that are never stored."""
         inner_key, outer_key = Ed25519PrivateKey.generate(), Ed25519PrivateKey.generate()
-        admitted = AdmittedPeer(name="run", key=public_key_of(inner_key))
+        admitted = AdmittedPeer(name=LOOPBACK_PEER, key=public_key_of(inner_key))
         section = Egress(listen=Address("127.0.0.1", 0), peers=(admitted,), upstreams=("**",))
         outer = await self._egress(section, outer_key)
         dialled = DialledPeer(url=f"npamp://{outer.address}", key=public_key_of(outer_key))
@@ -107,7 +113,7 @@ class SideStarter:
 
     async def _egress(self, section: Egress, identity: Ed25519PrivateKey) -> EgressSide:
         settings = self.services.settings
-        pipeline = self.services.pipeline(Side.EGRESS, self._to_servers(section.upstreams))
+        pipeline = self.services.pipeline(Side.EGRESS, self._last_hop(Side.EGRESS, section.upstreams))
         if not section.upstreams:
             log.warning("`egress.upstreams` is empty, so the egress will refuse every call")
         hop = partial(egress.serve, pipeline) if self.has_other_addons else pipeline.handle
@@ -131,7 +137,7 @@ class SideStarter:
     def _ingress(self, peers: tuple[DialledPeer, ...], identity: Ed25519PrivateKey) -> IngressSide:
         settings = self.services.settings
         if not peers:
-            return IngressSide(self.services.pipeline(Side.INGRESS, self._to_servers(None)), None)
+            return IngressSide(self.services.pipeline(Side.INGRESS, self._last_hop(Side.INGRESS, None)), None)
         dialler = Dialler(
             identity,
             peers,
@@ -145,6 +151,12 @@ class SideStarter:
         self.stack.push_async_callback(dialler.close)
         route = _PeerRoute(dialler, Destinations(None, settings.outbound.internal, self.listeners.own))
         return IngressSide(self.services.pipeline(Side.INGRESS, route), dialler)
+
+    def _last_hop(self, side: Side, upstreams: tuple[str, ...] | None) -> Route:
+        settings, servers = self.services.settings, self._to_servers(upstreams)
+        return (
+            SecretRoute(servers, side, settings, self.services.evidence.note) if settings.secrets else servers
+        )
 
     def _to_servers(self, upstreams: tuple[str, ...] | None) -> ServerRoute:
         settings = self.services.settings
