@@ -32,7 +32,9 @@ class Services:
     def default_agent(self) -> str:
         return default_agent(self.settings, self.policies.current)
 
+    def judge(self, side: Side) -> Judge:
+        return Judge(side, self.settings, self.policies, self.admission, self.evidence, self.run_id)
+
     def pipeline(self, side: Side, route: Route) -> Pipeline:
-        judge = Judge(side, self.settings, self.policies, self.admission, self.evidence, self.run_id)
         reader = HttpReader(self.store, self.settings.limits, bridged=side is Side.EGRESS)
-        return Pipeline(judge, self.catalogue, self.store, reader, route)
+        return Pipeline(self.judge(side), self.catalogue, self.store, reader, route)

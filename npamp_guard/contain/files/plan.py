@@ -1,0 +1,128 @@
+"""Puts the policy's rules, the shares and the guard's own files in one order, where the last mount wins."""
+
+import os
+import stat
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from npamp_guard.contain.files.own import OwnFiles
+from npamp_guard.contain.files.rules import KernelRules
+from npamp_guard.contain.files.runtime import Runtime, guard_code
+from npamp_guard.contain.inside.spec import Grant, Mount, Right, View, is_within, parents
+from npamp_guard.core.errors import InputError
+from npamp_guard.policy import Policy
+
+_MAX_LINKS = 40  # as the kernel follows
+_TRANSPARENT = (View.READ_ONLY, View.NOT_EXECUTABLE)
+_SANDBOX_OWN = (Grant("/dev", Right.FILES), Grant("/proc", Right.READ_FILE | Right.READ_DIR))
+
+
+@dataclass(frozen=True, slots=True)
+class FilePlan:
+    rules: KernelRules
+    mounts: list[Mount]
+    pinned: set[str]
+    grants: list[Grant]
+    missing: dict[str, bool]  # to be made for the run; true for a folder
+
+    def hides(self, path: str) -> bool:
+        over = [m.view for m in self.mounts if is_within(path, m.path) and m.view not in _TRANSPARENT]
+        if over:
+            return over[-1] is View.HIDDEN
+        return not any(g.rights & Right.READ_FILE and is_within(path, g.path) for g in self.grants)
+
+
+def plan_files(
+    policy: Policy, own: OwnFiles, runtime: Runtime, shares: Sequence[Path], replaced: Mapping[str, bytes]
+) -> FilePlan:
+    """`replaced` gives the app other contents for some files, whatever the policy says of them."""
+    project = os.getcwd()
+    hidden, read_only = _real(own.hidden), _real([*own.read_only, *own.forbidden])
+    code = guard_code(project)
+    shared = [_checked_share(path, [*hidden, *read_only]) for path in shares]
+    if holder := next((path for path in hidden if is_within(project, path)), None):
+        raise InputError(f"the app would run in {holder}, which is the guard's state; give `state` a folder")
+    needed = {each for path in runtime.paths for each in (_link_itself(path), os.path.realpath(path))}
+    rules = KernelRules(policy.filesystem, policy.anchors, needed, shared)
+
+    grants = [*rules.grants, *(Grant(path, Right.FILES | Right.RESOLVE_UNIX) for path in shared)]
+    restrictions = [mount._replace(path=os.path.realpath(mount.path)) for mount in rules.mounts]
+    if rules.denies_by_default:
+        grants += [
+            *(Grant(path, Right.RUN) for path in needed),
+            *(Grant(p, Right.READ_FILE) for p in replaced),
+        ]
+        restrictions += _not_to_be_listed(runtime.import_folders, _real(g.path for g in grants), project)
+        grants += [*_SANDBOX_OWN, *(Grant(folder, Right.READ_DIR) for folder in runtime.import_folders)]
+    else:
+        grants.append(Grant("/", Right.FILES))
+
+    mounts = _with_exceptions(restrictions, shared, needed | set(_real(replaced)))
+    mounts += [Mount(path, View.READ_ONLY) for path in _outermost([*_real(code), *read_only])]
+    mounts += [Mount(os.path.realpath(path), View.REPLACED, content) for path, content in replaced.items()]
+    mounts += [Mount(path, View.HIDDEN) for path in hidden]
+    protected = [*own.hidden, *own.read_only, *own.forbidden, *code, *(mount.path for mount in rules.mounts)]
+    pinned = {name for path in (*protected, *rules.undeletable) for name in _names_on_the_way(str(path))}
+    absent = [*map(str, own.forbidden), *(path for path in code if path.endswith("site-packages"))]
+    missing = rules.missing | dict.fromkeys(absent, True)
+    return FilePlan(rules, mounts, pinned, grants, missing)
+
+
+def _checked_share(path: Path, own: list[str]) -> str:
+    real = os.path.realpath(path)
+    if not os.path.exists(real):
+        raise InputError(f"cannot share {path}: it does not exist")
+    if any(is_within(real, each) for each in own):
+        raise InputError(f"cannot share {path}: it is one of the guard's own files")
+    if real == "/dev" or is_within(real, "/proc") or stat.S_ISBLK(os.stat(real).st_mode):
+        raise InputError(f"cannot share {path}: it would give away the guard's own files")
+    return real
+
+
+def _with_exceptions(restrictions: list[Mount], shared: list[str], needed: set[str]) -> list[Mount]:
+    """Outermost first, so that the rule which names a path most closely is the one that holds there."""
+    mounts = list(dict.fromkeys(restrictions))
+    closed = {mount.path for mount in mounts if mount.view is not View.READ_ONLY}
+    restricted = {"/dev", *(mount.path for mount in mounts)}
+    mounts += [Mount(path, View.RESTORED) for path in set(shared) if restricted & set(parents(path))]
+    for path in _outermost(path for path in needed if closed & set(parents(path)) and path not in closed):
+        if not any(is_within(path, share) for share in shared):
+            mounts += [Mount(path, View.RESTORED), Mount(path, View.READ_ONLY)]
+    return sorted(mounts, key=lambda mount: len(Path(mount.path).parts))
+
+
+def _not_to_be_listed(import_folders: set[str], granted: list[str], project: str) -> Iterator[Mount]:
+    """Landlock's right to list a folder takes in its subfolders, so those that nothing opens are hidden."""
+    for folder in import_folders:
+        for child in (entry.path for entry in os.scandir(folder) if entry.is_dir(follow_symlinks=False)):
+            is_open = any(is_within(child, path) or is_within(path, child) for path in granted)
+            if not is_open and not is_within(project, child):
+                yield Mount(child, View.HIDDEN)
+
+
+def _real(paths: Iterable[Path | str]) -> list[str]:
+    return list(dict.fromkeys(os.path.realpath(path) for path in paths))
+
+
+def _link_itself(path: str) -> str:
+    return os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
+
+
+def _outermost(paths: Iterable[str]) -> list[str]:
+    given = set(paths)
+    return sorted(path for path in given if given.isdisjoint(parents(path)))
+
+
+def _names_on_the_way(path: str) -> Iterator[str]:
+    """Every folder and link by which `path` is reached. To replace any of them is to replace the file."""
+    at, ahead, links = "/", list(Path(path).absolute().parts[1:]), 0
+    while ahead and links <= _MAX_LINKS:
+        name = os.path.normpath(os.path.join(at, ahead.pop(0)))
+        if name != "/":
+            yield name
+        if os.path.islink(name):
+            ahead[:0] = Path(os.readlink(name)).parts
+            links += 1
+        else:
+            at = name

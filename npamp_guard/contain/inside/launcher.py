@@ -1,0 +1,152 @@
+"""Builds the sandbox and runs the app in it.
+
+    guard ── launcher ── init (process 1 of the sandbox) ── app
+
+The launcher makes the namespaces. Init mounts, keeps the mounts in place and reaps orphans; when it ends, the
+kernel kills everything in the sandbox. The app stays in the guard's process group, so the terminal treats it
+as it would without a sandbox. The two in between leave that group, and pass on only what the guard sends.
+"""
+
+import contextlib
+import os
+import pickle
+import select
+import signal
+import socket
+import sys
+from collections.abc import Iterator
+from typing import NoReturn, cast
+
+from npamp_guard.contain.inside import linux, network
+from npamp_guard.contain.inside.mounts import Mounts
+from npamp_guard.contain.inside.restrictions import restrict
+from npamp_guard.contain.inside.spec import (
+    ALLOW_NAMESPACES,
+    FAILED,
+    MESSAGE_BYTES,
+    NEW_SOCKET,
+    READY,
+    UNSHARED,
+    Spec,
+)
+
+_NAMESPACES = os.CLONE_NEWUSER | os.CLONE_NEWNS | os.CLONE_NEWNET | os.CLONE_NEWPID | os.CLONE_NEWIPC
+_PASSED_ON = {signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2}
+_AWAITED = {*_PASSED_ON, signal.SIGCHLD}
+_NOT_FOUND, _NOT_EXECUTABLE, _BROKEN = 127, 126, 125
+
+_NEEDS_NFTABLES = "It needs a kernel with nftables and its nft_tproxy, nft_socket and nfnetlink_log modules."
+
+
+def main() -> NoReturn:
+    inherited_mask = signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)
+    channel = socket.socket(fileno=int(sys.argv[1]))
+    channel.set_inheritable(False)
+    with _step(channel, "make namespaces", ALLOW_NAMESPACES):
+        os.unshare(_NAMESPACES)
+    spec = _receive_spec(channel)
+    if (init := os.fork()) == 0:
+        _be_init(channel, spec, inherited_mask)
+    channel.close()
+    os.setpgid(0, 0)
+    while True:
+        _handle_signal(signal.sigwait(_AWAITED), init)
+
+
+def _receive_spec(channel: socket.socket) -> Spec:
+    with contextlib.suppress(ConnectionError):
+        channel.send(UNSHARED)
+        for descriptor in socket.recv_fds(channel, MESSAGE_BYTES, 1)[1]:
+            with open(descriptor, "rb") as file:
+                return cast(Spec, pickle.load(file))
+    os._exit(_BROKEN)  # the guard gave up, and has said why
+
+
+@contextlib.contextmanager
+def _step(channel: socket.socket, what: str, advice: str = "") -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        cause = ": ".join(filter(None, (error.filename, error.strerror or str(error))))
+        with contextlib.suppress(ConnectionError):
+            channel.send(FAILED + os.fsencode(f"cannot {what} ({cause}). {advice}".strip()))
+        os._exit(_BROKEN)
+
+
+def _be_init(channel: socket.socket, spec: Spec, inherited_mask: set[int | signal.Signals]) -> NoReturn:
+    linux.prctl(linux.PR_SET_PDEATHSIG, signal.SIGKILL)
+    folder = os.getcwd()
+    # In a user namespace of its own, the app would have every capability again.
+    with (
+        _step(channel, "use the namespaces", ALLOW_NAMESPACES),
+        open("/proc/sys/user/max_user_namespaces", "w") as limit,
+    ):
+        limit.write("0")
+    with _step(channel, "set the network up", _NEEDS_NFTABLES):
+        sockets = network.set_up(spec.nft)
+    with _step(channel, "mount the app's files", ALLOW_NAMESPACES):
+        mounts = Mounts(spec.mounts, spec.pinned)
+    with _step(channel, "enter the working directory", "If the policy denies it, add `--share .`"):
+        os.chdir(folder)  # the old one lies beneath the mounts
+    if (app := os.fork()) == 0:
+        with _step(channel, "restrict the app", "It needs libseccomp, and a kernel with seccomp filters."):
+            restrict(spec)
+        socket.send_fds(channel, [READY], [each.fileno() for each in sockets if each])
+        _become_app(spec, inherited_mask)
+    for each in filter(None, sockets):
+        each.close()
+    os.setpgid(0, 0)
+    _supervise(channel, mounts, app)
+
+
+def _become_app(spec: Spec, inherited_mask: set[int | signal.Signals]) -> NoReturn:
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # which Python ignores
+        signal.signal(number, signal.SIG_DFL)
+    if signal.getsignal(signal.SIGINT) is not signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, inherited_mask)
+    try:
+        os.execvpe(spec.command[0], spec.command, spec.environment)
+    except OSError as error:
+        os.write(2, os.fsencode(f"npamp-guard: error: cannot run {spec.command[0]}: {error.strerror}\n"))
+        os._exit(_NOT_FOUND if isinstance(error, FileNotFoundError) else _NOT_EXECUTABLE)
+
+
+def _supervise(channel: socket.socket, mounts: Mounts, app: int) -> NoReturn:
+    """An error ends this process, and so the app: better that, than a mount that could not be renewed."""
+    signals, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+    for number in _AWAITED:
+        signal.signal(number, lambda *_: None)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _AWAITED)
+    waiting = select.poll()
+    for source in (mounts.watch, signals, channel):
+        waiting.register(source, select.POLLIN)
+    while True:
+        ready = dict(waiting.poll())
+        if mounts.watch.fileno() in ready:
+            mounts.renew()
+        for received in os.read(signals, 256) if signals in ready else ():
+            _handle_signal(received, app)
+        if channel.fileno() in ready:
+            _answer_guard(channel)
+
+
+def _answer_guard(channel: socket.socket) -> None:
+    with contextlib.suppress(ConnectionError):
+        if request := channel.recv(MESSAGE_BYTES):
+            with socket.socket(request[1]) as made:
+                socket.send_fds(channel, [NEW_SOCKET], [made.fileno()])
+            return
+    os._exit(_BROKEN)  # the guard has died
+
+
+def _handle_signal(number: int, child: int) -> None:
+    """Ends this process when `child` has ended, with the status that a shell would report."""
+    if number != signal.SIGCHLD:
+        os.kill(child, number)
+        return
+    while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+        if ended[0] == child:
+            code = os.waitstatus_to_exitcode(ended[1])
+            os._exit(128 - code if code < 0 else code)

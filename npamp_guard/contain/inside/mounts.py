@@ -1,0 +1,168 @@
+"""The app's view of the file system: the host's own, with mounts over what it may not see or change."""
+
+import contextlib
+import os
+import stat
+
+from npamp_guard.contain.inside import linux
+from npamp_guard.contain.inside.linux import MS_NODEV, MS_NOEXEC, MS_NOSUID, MS_RDONLY
+from npamp_guard.contain.inside.spec import Mount, View, is_within, parents
+
+_DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
+_DEVICE_LINKS = {
+    "fd": "/proc/self/fd",
+    "stdin": "/proc/self/fd/0",
+    "stdout": "/proc/self/fd/1",
+    "stderr": "/proc/self/fd/2",
+    "ptmx": "pts/ptmx",
+}
+_STAGE = "/dev"  # holds the sources of mounts, until the app's own /dev is mounted over it
+_FLAGS = {View.READ_ONLY: MS_RDONLY, View.NOT_EXECUTABLE: MS_NOEXEC}
+
+
+class Mounts:
+    """Made by the sandbox's first process, which keeps them in place while the app runs."""
+
+    def __init__(self, mounts: list[Mount], pinned: set[str]) -> None:
+        self._mounts = mounts
+        self._identities: dict[str, tuple[int, int] | None] = {}
+        self._staged = 0
+        self.watch = linux.DirectoryWatch()
+
+        linux.mount("none", "/", linux.MS_REC | linux.MS_PRIVATE)
+        self._originals = {m.path: linux.clone_tree(m.path) for m in mounts if m.view is View.RESTORED}
+        devices = _clone_devices()
+        self._build_stage(pinned)
+        linux.restrict_mounts("/", MS_NODEV | MS_NOSUID)
+        _mount_dev(devices)
+        # Both are read-only because root needs no capability to change the kernel through them.
+        linux.mount("proc", "/proc", MS_RDONLY | MS_NOSUID | MS_NODEV | MS_NOEXEC)
+        if os.path.ismount("/sys"):
+            linux.restrict_mounts("/sys", MS_RDONLY)
+        self._apply(mounts)
+
+    def renew(self) -> None:
+        """A file that is saved by renaming, as editors do, loses its mount. Call when `watch` is readable."""
+        appeared = set(self.watch.appeared())
+        changed = {
+            path
+            for path, identity in self._identities.items()
+            if any(is_within(path, each) for each in appeared)
+            and (path in appeared or _identity(path) != identity)
+        }
+        self._apply([m for m in self._mounts if m.path in changed and m.view is not View.RESTORED])
+
+    def _build_stage(self, pinned: set[str]) -> None:
+        """The kernel will not rename or remove a name that is a mount point anywhere in the namespace.
+
+        So names are pinned in a copy of the tree that the app cannot reach. Mounts in its own view would
+        split that into many file systems, between which it could not rename a file.
+        """
+        null, copy = linux.clone_tree("/dev/null"), linux.clone_tree("/")
+        linux.mount("tmpfs", _STAGE, 0)
+        self._stage = os.open(_STAGE, os.O_PATH)
+        for name in ("null", "file"):
+            os.mknod(f"{_STAGE}/{name}")
+        for name in ("copy", "directory"):
+            os.mkdir(f"{_STAGE}/{name}")
+        linux.attach(null, f"{_STAGE}/null")
+        linux.attach(copy, f"{_STAGE}/copy")
+        for path in sorted(pinned, reverse=True):  # children first
+            target = f"{_STAGE}/copy{path}"
+            if os.path.lexists(target):
+                source = "directory" if _is_directory(target) else "file"
+                linux.attach(linux.clone_tree(source, self._stage), target)
+
+    def _apply(self, mounts: list[Mount]) -> None:
+        for mount in mounts:
+            self._watch_for(mount.path)
+            with contextlib.suppress(FileNotFoundError):
+                if mount.view is View.RESTORED:
+                    self._restore(mount.path)
+                elif os.path.lexists(mount.path):
+                    self._cover(mount)
+        self._identities |= {mount.path: _identity(mount.path) for mount in mounts}
+
+    def _watch_for(self, path: str) -> None:
+        with contextlib.suppress(PermissionError):  # a folder that this user cannot list
+            self.watch.add(next(filter(os.path.isdir, parents(path)), "/"))
+
+    def _cover(self, mount: Mount) -> None:
+        path = mount.path
+        if mount.view in _FLAGS:
+            if path == "/":
+                linux.restrict_mounts(path, _FLAGS[mount.view])
+            else:
+                linux.attach(linux.clone_tree(path), path, _FLAGS[mount.view])
+            return
+        if _is_directory(path):
+            source = self._stage_directory(path)
+        else:
+            # A device on a `nodev` mount cannot be opened, even by root.
+            source = self._stage_file(mount.content) if mount.view is View.REPLACED else "null"
+        linux.attach(linux.clone_tree(source, self._stage), path, MS_RDONLY | MS_NODEV)
+
+    def _restore(self, path: str) -> None:
+        if is_within(path, "/dev") and not os.path.lexists(path):
+            _make_mount_point(path, self._originals[path])
+        linux.attach(self._originals.pop(path), path)
+
+    def _next_in_stage(self) -> tuple[str, str]:
+        self._staged += 1
+        return str(self._staged), f"/proc/self/fd/{self._stage}/{self._staged}"
+
+    def _stage_file(self, content: bytes) -> str:
+        name, place = self._next_in_stage()
+        with open(place, "wb") as file:
+            file.write(content)
+        return name
+
+    def _stage_directory(self, hidden: str) -> str:
+        """Empty and unlistable, but for the way to whatever is restored beneath it."""
+        name, place = self._next_in_stage()
+        os.mkdir(place, 0o111)
+        for path, tree in self._originals.items():
+            if path != hidden and is_within(path, hidden):
+                _make_mount_point(place + path.removeprefix(hidden), tree)
+        return name
+
+
+def _is_directory(path: str) -> bool:
+    return os.path.isdir(path) and not os.path.islink(path)
+
+
+def _identity(path: str) -> tuple[int, int] | None:
+    try:
+        status = os.lstat(path)
+    except OSError:
+        return None
+    return status.st_dev, status.st_ino
+
+
+def _make_mount_point(path: str, tree: int) -> None:
+    is_directory = stat.S_ISDIR(os.fstat(tree).st_mode)
+    os.makedirs(path if is_directory else os.path.dirname(path), exist_ok=True)
+    if not os.path.lexists(path):
+        os.mknod(path)
+
+
+def _clone_devices() -> dict[str, int]:
+    devices = {name: linux.clone_tree(f"/dev/{name}") for name in _DEVICES if os.path.exists(f"/dev/{name}")}
+    for terminal in [*filter(os.isatty, range(3))][:1]:
+        with contextlib.suppress(OSError):
+            devices["console"] = linux.clone_tree(os.ttyname(terminal))  # so that ttyname(3) finds it
+    return devices
+
+
+def _mount_dev(devices: dict[str, int]) -> None:
+    """With no disks, and none of the user's other terminals."""
+    linux.mount("tmpfs", "/dev", MS_NOSUID, "mode=755")
+    for name, tree in devices.items():
+        os.mknod(f"/dev/{name}")
+        linux.attach(tree, f"/dev/{name}", MS_RDONLY)  # which stops chmod, and not writes
+    for name, target in _DEVICE_LINKS.items():
+        os.symlink(target, f"/dev/{name}")
+    for name in ("pts", "shm"):
+        os.mkdir(f"/dev/{name}")
+    linux.mount("devpts", "/dev/pts", MS_NOSUID | MS_NOEXEC, "newinstance,ptmxmode=0666,mode=620")
+    linux.mount("tmpfs", "/dev/shm", MS_NOSUID | MS_NODEV, "mode=1777")

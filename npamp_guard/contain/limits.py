@@ -1,0 +1,8 @@
+"""The limits of containment. docs/limits.md lists them."""
+
+PROJECT_SEARCH_ENTRIES = 40_000  # looked at for a rule with wildcards, in the project and the rule's folder
+OTHER_SEARCH_ENTRIES = 5_000  # then in the home folder, node_modules and .git
+PATHS_PER_RULE = 1_000  # that the kernel is told about
+
+SNIFFED_BYTES = 16 << 10  # of a connection's start, to tell its protocol and host
+REMEMBERED_BLOCKS, BLOCK_REPEAT_SECONDS = 1024, 60  # blocked packets get one record for each destination

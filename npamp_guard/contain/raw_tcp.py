@@ -1,0 +1,105 @@
+"""What a contained app sends that is not HTTP. It is recorded, and passes only as TCP under a waiver."""
+
+import asyncio
+import contextlib
+from dataclasses import replace
+from urllib.parse import urlsplit
+
+from cachetools import TTLCache
+
+from npamp_guard.contain import limits
+from npamp_guard.contain.relay import Connection, relay
+from npamp_guard.core.calls import Call, Outcome, Protocol, Verdict, denial
+from npamp_guard.core.connect import connect, resolve
+from npamp_guard.core.errors import NotDelivered, Refused
+from npamp_guard.core.messages import Request
+from npamp_guard.core.streams import start_now
+from npamp_guard.engine.judge import Judge
+from npamp_guard.engine.trace_context import TraceContext
+from npamp_guard.net.destinations import Destinations, literal_addresses
+from npamp_guard.net.server_connection import why_unreachable
+from npamp_guard.policy.raw_tcp import tcp_call
+from npamp_guard.settings.values import Address
+
+_REDIS_PORT = 6379
+
+
+class RawTcp:
+    def __init__(self, judge: Judge, destinations: Destinations, state_url: str | None) -> None:
+        self._judge, self._destinations = judge, destinations
+        state = urlsplit(state_url or "")
+        self._state = Address(state.hostname, state.port or _REDIS_PORT) if state.hostname else None
+        self._reported: TTLCache[str, bool] = TTLCache(limits.REMEMBERED_BLOCKS, limits.BLOCK_REPEAT_SECONDS)
+
+    def is_waived(self, destination: Address) -> bool:
+        return self._judge.policy.decide(self._call(destination)).allowed
+
+    async def serve(self, app: Connection, destination: Address, start: bytes) -> None:
+        """`start` is what has been read from the app already."""
+        call, addresses = self._call(destination), list[str]()
+        if not start and app.reader.at_eof() and not self.is_waived(destination):
+            return await self._refuse(call, self._judge.policy.decide(call))  # perhaps only a port check
+
+        async def check_addresses() -> None:
+            with contextlib.suppress(NotDelivered):
+                addresses[:] = await self._addresses(destination)
+
+        state = self._judge.open(call, TraceContext())
+        try:
+            await self._judge.authorize([state], check_addresses, Protocol.OPAQUE, None)
+        except Refused:
+            return app.writer.transport.abort()
+        outcome, error = Outcome.OK, None
+        try:
+            server = await self._connect(addresses, destination.port)
+            server.writer.write(start)
+            await relay(app, server)
+        except OSError as failure:
+            outcome, error = Outcome.FAILED, f"cannot reach {destination}: {why_unreachable(failure)}"
+            app.writer.transport.abort()
+        finally:
+            self._judge.close(state, outcome, error=error)
+        return None
+
+    def report_blocked(self, protocol: str, destination: Address) -> None:
+        url = f"{protocol}://{str(destination).removesuffix(':0')}"
+        if url not in self._reported:
+            self._reported[url] = True
+            call = replace(self._call(destination), method="send", url=url, server=url)
+            reason = f"A packet to {url} was dropped: only TCP leaves a contained app."
+            start_now(self._refuse(call, denial("guard.contained", reason)))
+
+    def _call(self, destination: Address) -> Call:
+        return tcp_call(str(destination), self._judge.default_agent)
+
+    async def _refuse(self, call: Call, verdict: Verdict) -> None:
+        """Recorded, but no incident follows."""
+        state = self._judge.open(call, TraceContext())
+        state.overrule(verdict)
+        with contextlib.suppress(Refused):
+            await self._judge.authorize([state], _nothing, Protocol.OPAQUE, None)
+
+    async def _addresses(self, destination: Address) -> list[str]:
+        request = Request("CONNECT", "tcp", *destination, "/")
+        addresses = await self._destinations.addresses(request, self._judge.limits.connect_seconds)
+        if self._state is not None and self._state.port == destination.port:
+            of_state = literal_addresses(self._state.host) or await resolve(self._state.host)
+            if not set(map(_machine, addresses)).isdisjoint(map(_machine, of_state)):
+                reason = f"{destination} holds the guard's state, where the app could approve its own calls."
+                raise Refused(denial("guard.address", reason, "Give the app a Redis of its own."))
+        return addresses
+
+    async def _connect(self, addresses: list[str], port: int) -> Connection:
+        if not addresses:
+            raise OSError("the name does not resolve")
+        async with asyncio.timeout(self._judge.limits.connect_seconds):
+            connected, _ = await connect(addresses, port)
+        return Connection(*await asyncio.open_connection(sock=connected))
+
+
+def _machine(address: str) -> str:
+    return "localhost" if Address(address, 0).is_loopback else address
+
+
+async def _nothing() -> None:
+    pass

@@ -1,0 +1,26 @@
+"""What containment needs of the machine, checked before anything is started."""
+
+import os
+import shutil
+import sys
+
+from npamp_guard.core.errors import InputError
+
+SYSTEM_PATH = "/usr/sbin:/usr/bin:/sbin:/bin"  # a user's PATH often lacks sbin, and the app may write to it
+
+
+class CannotContain(InputError):
+    def __init__(self, problem: str) -> None:
+        super().__init__(f"the app was not started, because --contain {problem}")
+
+
+def require_linux() -> None:
+    if sys.platform != "linux":
+        raise CannotContain("needs Linux. Use a Linux virtual machine, or run without it.")
+
+
+def find_nft() -> str:
+    found = shutil.which("nft", path=SYSTEM_PATH) or shutil.which("nft")
+    if found is None:
+        raise CannotContain("needs the program `nft`. Install the package nftables.")
+    return os.path.abspath(found)
