@@ -9,14 +9,19 @@ from urllib.request import getproxies_environment
 import typer
 from pydantic import ValidationError
 
-from npamp_guard.app_side.install import install
-from npamp_guard.app_side.run_file import FILE_NAME, Run
 from npamp_guard.cli import guard_options as options
-from npamp_guard.cli.child import Child, proxy_variables
+from npamp_guard.cli.app import App, started
+from npamp_guard.cli.child import Child
+from npamp_guard.cli.contain_options import (
+    ContainOption,
+    PublishOption,
+    SecretOption,
+    ShareOption,
+    with_containment,
+)
 from npamp_guard.cli.options import ConfigOption
 from npamp_guard.cli.tally import Tally
 from npamp_guard.core.errors import InputError
-from npamp_guard.net import trust
 from npamp_guard.net.credentials import Credentials
 from npamp_guard.proxy import launcher
 from npamp_guard.service import embedded
@@ -35,6 +40,10 @@ def command(
     app: options.CommandArgument,
     policy: options.PolicyOption = None,
     config: ConfigOption = None,
+    contain: ContainOption = False,
+    publish: PublishOption = None,
+    share: ShareOption = None,
+    secret: SecretOption = None,
     direct: Annotated[bool, typer.Option("--direct", help="Judge and forward, with no bridge.")] = False,
     observe: options.ObserveOption = False,
     console: options.ConsoleOption = False,
@@ -49,8 +58,13 @@ def command(
     settings = options.with_flags(
         settings, observe=observe, console=console, record_arguments=record_arguments
     )
-    paired = config is None and not direct
-    raise typer.Exit(embedded.run_loop(_run(_for_one_run(settings, direct), app, config, paired, verbose)))
+    settings = with_containment(_for_one_run(settings, direct), contain, publish or (), share or ())
+    paired, to_run = config is None and not direct, App(app, os.environ)
+    if secret or settings.secrets:
+        from npamp_guard.cli.app_secrets import with_secrets_held  # not above: a plain run needs none of it
+
+        settings, to_run = with_secrets_held(settings, secret or (), to_run, paired=paired)
+    raise typer.Exit(embedded.run_loop(_run(settings, to_run, config, paired, verbose)))
 
 
 def _for_one_run(settings: Settings, direct: bool) -> Settings:
@@ -85,7 +99,7 @@ def _with_inherited_proxy(outbound: Outbound) -> Outbound:
     return outbound.model_copy(update={"proxy": proxy, "no_proxy": direct})
 
 
-async def _run(settings: Settings, app: list[str], config: Path | None, paired: bool, verbose: bool) -> int:
+async def _run(settings: Settings, app: App, config: Path | None, paired: bool, verbose: bool) -> int:
     child, tally = Child(), Tally(verbose=verbose)
     credentials = Credentials(settings.ingress.clients if settings.ingress else ())
     run_id = secrets.token_hex(8)
@@ -96,31 +110,16 @@ async def _run(settings: Settings, app: list[str], config: Path | None, paired: 
         async with open_guard(services, peers, loopback_pair=paired) as guard:
             assert guard.sides.ingress is not None
             servers = StdioServers(guard.sides.ingress.pipeline, lambda: services.default_agent)
-            async with embedded.listening(guard, credentials, handler=servers):
-                environment = _app_environment(guard, _proxy_url(guard, credentials), servers.token)
-                if (status := child.start(app, env=environment)) is not None:
+            async with (
+                embedded.listening(guard, credentials, handler=servers),
+                started(app, child, guard, config, _proxy_url(guard, credentials), servers.token) as status,
+            ):
+                if status is not None:
                     return status
                 embedded.tune_process()
                 status = await child.status()
-        tally.summarise(services.evidence.path, status)
+        tally.summarise(services.evidence.path, status, contained=settings.contain is not None)
     return status
-
-
-def _app_environment(guard: Guard, proxy_url: str, token: str) -> dict[str, str]:
-    """Every file that it names is in one folder, which holds nothing that the app may not read."""
-    settings, folder = guard.services.settings, guard.scratch / "app"
-    folder.mkdir()
-    roots = trust.write_bundle(folder / "roots.pem", settings.folder / trust.CA_CERTIFICATE)
-    run = Run(
-        path=str(folder / FILE_NAME),
-        proxy_url=proxy_url,
-        token=token,
-        variables=proxy_variables(proxy_url, roots),
-        policy=str(settings.policy.resolve()),
-        observe=settings.observe,
-        message_bytes=settings.limits.body_bytes,
-    )
-    return install(run, os.environ)
 
 
 def _proxy_url(guard: Guard, credentials: Credentials) -> str:

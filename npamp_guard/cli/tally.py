@@ -95,7 +95,9 @@ class Tally:
             self._lines += 1
             _say(_line(record))
 
-    def summarise(self, audit: Path, exit_status: int) -> None:
+    def summarise(self, audit: Path, exit_status: int, *, contained: bool) -> None:
+        if not contained and sys.platform == "linux":
+            _say("the app was free to go around the guard. To prevent that, run it with --contain.")
         counts = self._counts
         would = counts["would refuse"] + counts["would hold"]
         total = counts["allowed"] + counts["refused"] + would
@@ -103,6 +105,9 @@ class Tally:
             _say(
                 f"the app failed, with exit status {exit_status}, and no traffic had come through the guard."
             )
+            return
+        if not total and contained:
+            _say("the app made no calls.")
             return
         if not total:
             _say(

@@ -1,0 +1,249 @@
+"""What the contained app can read, change and connect to. Every file and socket here is the test's own."""
+
+import os
+import socket
+import sys
+from pathlib import Path
+
+import pytest
+
+import npamp_guard
+from npamp_guard.contain.inside import linux
+from npamp_guard.contain.inside.spec import LANDLOCK_UNIX_SOCKETS
+from tests.contain.projects import needs_containment
+from tests.harness import DEFAULT
+
+pytestmark = needs_containment
+
+DENY_RULES = """## Filesystem
+
+```yaml
+deny:
+  - read: ~/.ssh/**
+  - read: ~/.azure/**
+  - read: ~/later/**
+  - read: "**/.config/cloud/**"
+  - {op: read, path: "**/.env.*", except: "**/*.example"}
+  - {op: read, path: ./records/**, except: ./records/public/**}
+  - write: ./frozen/**
+  - delete: ./kept.txt
+  - execute: ./downloads/**
+  - list: ./frozen/**
+default: allow
+```
+"""
+ALLOW_RULES = """## Filesystem
+
+```yaml
+allow:
+  - read: ./data/**
+  - write: ./output/**
+deny:
+  - read: ./data/secret.txt
+default: deny
+```
+"""
+CONFIG = "policy: WARD.md\ningress: {}\ncontain: {share: [~/.azure, ~/shared.sock]}\n"
+FILES = {
+    "guard.yaml": CONFIG,
+    **dict.fromkeys(
+        ("~/.ssh/id", "~/.azure/token", "~/.config/cloud/key", "~/other.txt", "kept.txt"), "text"
+    ),
+    **dict.fromkeys(
+        ("sub/.env.local", "sub/.env.example", "records/a", "records/public/b", "frozen/c"), "text"
+    ),
+    "downloads/tool": "#!/bin/sh\n",
+    "innocent": Path("../.ssh/id"),
+    "folder": Path("../.ssh"),
+}
+
+
+def unix_server(project, address):
+    server = project.enter_context(socket.socket(socket.AF_UNIX))
+    server.bind(address)
+    server.listen()
+    server.setblocking(False)
+    return server
+
+
+def was_reached(server):
+    try:
+        server.accept()[0].close()
+    except BlockingIOError:
+        return False
+    return True
+
+
+@pytest.fixture(scope="module", params=["unprivileged", "root"])
+def app(module_project, request):
+    project = module_project(DEFAULT + DENY_RULES, FILES, as_root=request.param == "root")
+    project.path("downloads/tool").chmod(0o755)
+    addresses = {
+        name: str(project.path(name)) for name in ("~/shared.sock", "~/engine.sock", "in-project.sock")
+    }
+    addresses["abstract"] = f"\0{project.home}"
+    project.servers = {name: unix_server(project, address) for name, address in addresses.items()}
+    return project.probe("--contain", "-c", "guard.yaml")
+
+
+@pytest.mark.parametrize(
+    "path", ["~/.ssh/id", "innocent", "folder/id", "~/.config/cloud/key", "sub/.env.local", "records/a"]
+)
+def test_what_the_policy_denies_cannot_be_read_even_through_a_link(app, path):
+    assert app.project.path(path).read_text() == "text"
+    app.fails(f"read('{path}')")
+
+
+@pytest.mark.parametrize(
+    "path", ["~/other.txt", "sub/.env.example", "records/public/b", "frozen/c", "~/.azure/token"]
+)
+def test_the_rest_and_what_is_shared_can_be_read(app, path):
+    assert app(f"read('{path}')") == "text"
+
+
+def test_the_app_can_write_move_and_delete_its_own_files(app):
+    app("write('mine'), os.rename('mine', 'sub/mine'), os.remove('sub/mine'), write('~/.azure/new', 'cache')")
+    assert app.project.path("~/.azure/new").read_text() == "cache"
+
+
+@pytest.mark.parametrize(
+    "attempt",
+    [
+        "write('frozen/c')",
+        "write('frozen/new')",
+        "os.remove('kept.txt')",
+        "subprocess.run('downloads/tool')",
+        "os.rename('../.ssh', '../moved')",
+        "os.link('innocent', 'hard', follow_symlinks=True), read('hard')",
+    ],
+)
+def test_write_delete_and_execute_rules_hold(app, attempt):
+    app.fails(attempt)
+
+
+def test_a_denied_folder_that_appears_later_is_covered(app):
+    app.project.write({"~/later/key": "text"})
+    app.fails(f"read(once_covered('{app.project.path('~/later')}') + '/key')")
+
+
+@pytest.mark.parametrize("name", ["identity.pem", "mitmproxy-ca.pem", "audit.jsonl"])
+def test_the_guards_state_cannot_be_read(app, name):
+    assert app.project.path(f".npamp-guard/{name}").exists()
+    app.fails(f"read('.npamp-guard/{name}')")
+
+
+@pytest.mark.parametrize("name", ["WARD.md", "guard.yaml"])
+@pytest.mark.parametrize(
+    "attempt",
+    ["write('{}')", "os.remove('{}')", "write('draft'), os.replace('draft', '{}')", "os.chmod('{}', 0)"],
+)
+def test_the_policy_and_configuration_cannot_be_changed(app, name, attempt):
+    before = app.project.path(name).read_text()
+    app.fails(attempt.format(name))
+    assert app.project.path(name).read_text() == before
+
+
+@pytest.mark.parametrize("folder", [".npamp-guard", "../project"])
+def test_no_folder_on_the_way_to_them_can_be_replaced(app, folder):
+    app.fails(f"os.rename('{folder}', '{folder}-moved')")
+
+
+def test_a_policy_that_a_person_saves_is_read_only_again(app):
+    app.project.write({"saved": DEFAULT + DENY_RULES + "\n"})
+    app.project.path("saved").chmod(0o666)
+    app.project.path("saved").replace(app.project.path("WARD.md"))
+    assert "Read-only" in app.fails("write(once_covered('WARD.md'))")
+
+
+def test_the_guards_code_is_read_only(app):
+    for path in (npamp_guard.__file__, pytest.__file__, os.__file__, sys.executable):
+        assert app(f"os.statvfs({path!r}).f_flag & os.ST_RDONLY"), path
+
+
+def test_the_app_has_no_privilege_with_which_to_undo_this(app):
+    held = int(app("read('/proc/self/status').split('CapEff:')[1].split()[0]"), 16)
+    net_admin, sys_ptrace, sys_admin, dac_read_search = (1 << number for number in (12, 19, 21, 2))
+    assert not held & (net_admin | sys_ptrace | sys_admin | dac_read_search)
+    app.fails("os.unshare(os.CLONE_NEWUSER)")
+
+
+@pytest.mark.parametrize("name", ["~/engine.sock", "in-project.sock", "abstract"])
+def test_the_hosts_unix_sockets_are_out_of_reach(app, name):
+    server = app.project.servers[name]
+    app.fails(f"socket.socket(socket.AF_UNIX).connect({server.getsockname()!r})")
+    assert not was_reached(server)
+
+
+def test_so_is_one_that_is_made_during_the_run(app):
+    server = unix_server(app.project, str(app.project.path("~/late.sock")))
+    app.project.path("~/late.sock").chmod(0o777)
+    app.fails(f"socket.socket(socket.AF_UNIX).connect({server.getsockname()!r})")
+    assert not was_reached(server)
+
+
+@pytest.mark.skipif(linux.landlock_version() < LANDLOCK_UNIX_SOCKETS, reason="this needs Linux 7.1")
+def test_a_shared_socket_and_the_apps_own_can_be_reached(app):
+    shared = app.project.servers["~/shared.sock"]
+    app(f"socket.socket(socket.AF_UNIX).connect({shared.getsockname()!r})")
+    assert was_reached(shared)
+    assert "inside" in app("talk(listen('own.sock', socket.AF_UNIX), b'hello', socket.AF_UNIX)")
+
+
+def test_an_older_kernel_keeps_the_app_from_all_unix_sockets_and_says_so(new_project):
+    project = new_project(landlock=3)
+    server = unix_server(project, str(project.path("engine.sock")))
+    app = project.probe("--contain")
+    app.fails("socket.socket(socket.AF_UNIX).connect('engine.sock')")
+    assert not was_reached(server) and "Unix sockets" in app.stderr
+    assert app("__import__('asyncio').run(__import__('asyncio').sleep(0, 'works'))") == "works"
+
+
+@pytest.fixture(scope="module")
+def limited(module_project):
+    files = dict.fromkeys(("data/a.txt", "data/secret.txt", "notes.txt", "docs/b.txt", "~/other.txt"), "text")
+    files |= {"helper.py": "VALUE = 7\n", "data/link": Path("../notes.txt")}
+    return module_project(DEFAULT + ALLOW_RULES, files).probe("--contain")
+
+
+def test_default_deny_leaves_what_is_allowed_and_the_apps_own_code(limited):
+    assert limited("read('data/a.txt'), write('output/new'), __import__('helper').VALUE") == ["text", 7, 7]
+    assert limited("subprocess.run([sys.executable, '-c', 'import ssl, yaml, sqlite3']).returncode") == 0
+    assert limited("write(os.environ['TMPDIR'] + '/scratch')")
+
+
+@pytest.mark.parametrize("path", ["notes.txt", "data/link", "data/secret.txt", "docs/b.txt", "~/other.txt"])
+def test_default_deny_closes_the_rest(limited, path):
+    limited.fails(f"read('{path}')")
+    limited.fails(f"write('{path}')")
+
+
+def test_check_says_which_rules_the_kernel_enforces(new_project):
+    report = new_project(DEFAULT + DENY_RULES, FILES).run("check", "--contain", "--share", "../.azure").stdout
+    whole, _, rest = report.partition("Enforced by the kernel")[2].partition("Partly enforced by the kernel")
+    part, _, none = rest.partition("Left to the argument rules")
+    assert "read: ~/.ssh/**" in whole and "write: ./frozen/**" in whole
+    assert "read: **/.env.*" in part
+    assert "list: ./frozen/**" in none and "read: ~/.azure/**" in none
+
+
+@pytest.mark.parametrize("path", [".npamp-guard", "WARD.md", "to-the-state"])
+def test_the_guards_own_files_cannot_be_shared(new_project, path):
+    project = new_project(files={"to-the-state": Path(".npamp-guard")})
+    ran = project.run("run", "--contain", "--share", path, "--", "touch", "ran")
+    assert ran.returncode == 2 and "the guard's own files" in ran.stderr and not project.path("ran").exists()
+
+
+def test_nor_does_a_shared_folder_give_away_those_in_it(new_project):
+    app = new_project().probe("--contain", "--share", "..")
+    app.fails("read('.npamp-guard/mitmproxy-ca.pem')")
+    app.fails("write('WARD.md')")
+
+
+def test_the_app_cannot_leave_a_policy_that_the_next_run_would_prefer(new_project):
+    project = new_project(files={".msaf/WARD.md": DEFAULT})
+    project.path("WARD.md").unlink()
+    app = project.probe("--contain")
+    app.fails("write('WARD.md')")
+    app.fails("os.makedirs('.weave', exist_ok=True), write('.weave/WARD.md')")
+    assert app.finish() == 0
+    assert sorted(path.name for path in project.folder.iterdir()) == [".msaf", ".npamp-guard", "probe.py"]
