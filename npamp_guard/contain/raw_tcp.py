@@ -44,7 +44,7 @@ class RawTcp:
             with contextlib.suppress(NotDelivered):
                 addresses[:] = await self._addresses(destination)
 
-        state = self._judge.open(call, TraceContext())
+        state = self._judge.open(call, TraceContext(), await self._judge.decide(call))
         try:
             await self._judge.authorize([state], check_addresses, Protocol.OPAQUE, None)
         except Refused:
@@ -74,7 +74,7 @@ class RawTcp:
 
     async def _refuse(self, call: Call, verdict: Verdict) -> None:
         """Recorded, but no incident follows."""
-        state = self._judge.open(call, TraceContext())
+        state = self._judge.open(call, TraceContext(), await self._judge.decide(call))
         state.overrule(verdict)
         with contextlib.suppress(Refused):
             await self._judge.authorize([state], _nothing, Protocol.OPAQUE, None)

@@ -131,6 +131,10 @@ class Reservation:
         self._pool._resize(self, size)
         return True
 
+    def try_take(self, size: int) -> bool:
+        """As `try_grow`, but only from what is plainly spare."""
+        return self._pool.used + size <= self._pool.capacity // 2 and self.try_grow(size)
+
     async def grow(self, size: int, expected: int = 0) -> None:
         """Waits its turn, or raises `NoMemory`. It may have grown even if it raises."""
         if not self.try_grow(size, expected):

@@ -53,6 +53,7 @@ class Request:
     headers: Headers = ()  # with Host
     body: bytes = b""  # as sent, so still compressed if it was
     websocket: bool = False  # asks to upgrade; each hop does its own key exchange and framing
+    decoded_size: int = field(default=0, compare=False)  # of the body, once the engine has measured it
     reservation: Reservation | None = field(default=None, compare=False, repr=False)  # for the body
 
     @property

@@ -17,11 +17,20 @@ LARGE_BYTES = 1 << 20
 # More threads would only share the one GIL. These two keep a quick job from queueing behind a slow one.
 _medium = ThreadPoolExecutor(1, "medium bodies", sys.setswitchinterval, (SWITCH_SECONDS,))
 _large = ThreadPoolExecutor(1, "large bodies", sys.setswitchinterval, (SWITCH_SECONDS,))
+_background = ThreadPoolExecutor(1, "background", sys.setswitchinterval, (SWITCH_SECONDS,))
+
+
+async def in_background[T](work: Callable[[], T]) -> T:
+    """For work that no call waits for."""
+    return await asyncio.get_running_loop().run_in_executor(_background, work)
 
 
 async def off_loop[*Ts, T](size: int, work: Callable[[*Ts], T], *arguments: *Ts) -> T:
     """`work(*arguments)`, whose time grows with `size`. It must touch neither the loop nor the store."""
     if size <= SMALL_BYTES:
         return work(*arguments)
-    lane = _large if size > LARGE_BYTES else _medium
-    return await asyncio.get_running_loop().run_in_executor(lane, work, *arguments)
+    # The future and the thread outlast the job a little, so neither may be left holding a body.
+    job, results = [lambda: work(*arguments)], list[T]()
+    thread = _large if size > LARGE_BYTES else _medium
+    await asyncio.get_running_loop().run_in_executor(thread, lambda: results.append(job.pop()()))
+    return results.pop()

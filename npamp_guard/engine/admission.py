@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from npamp_guard.core.calls import Call, Decision, Severity, Side, Usage, Verdict, denial
+from npamp_guard.core.offload import off_loop
 from npamp_guard.engine.approvals import Approvals, approved
 from npamp_guard.engine.budgets import Budget, Meter, counts_anything
 from npamp_guard.engine.call_state import CallState
@@ -90,6 +91,7 @@ class Admission:
         meters = list(self._budget(state, await self._live_session(state)).meters())
         if verdict.allowed and not meters:
             return verdict
+        await off_loop(state.call.size, lambda: state.fingerprint)  # which it then remembers
         receipt = state.receipt = state.receipt or await self._earlier_receipt(state) or Receipt()
         meters = [meter for meter in meters if meter.charge.tally not in receipt.counted]
 
@@ -188,7 +190,9 @@ class Admission:
             receipt = Receipt(approver=receipt.approver)
         if not receipt.approver and not receipt.counted:
             return None
-        fingerprint = fingerprint_of(as_sent) if as_sent else state.fingerprint
+        fingerprint = (
+            await off_loop(state.call.size, fingerprint_of, as_sent) if as_sent else state.fingerprint
+        )
         if side is state.side:
             queue = same_side_queue(state.call, fingerprint, side, state.session)
         else:

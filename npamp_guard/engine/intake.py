@@ -1,13 +1,17 @@
 """From a request to its calls, each labelled and given the policy's first verdict."""
 
+import traceback
 from dataclasses import replace
 
-from npamp_guard.core.adapter import NotListed, Unreadable
-from npamp_guard.core.calls import REFERRED, Call, EffectSource, Verdict, denial
+from npamp_guard.core.adapter import NotListed, ParsedRequest, Unreadable
+from npamp_guard.core.calls import REFERRED, Call, EffectSource, denial
+from npamp_guard.core.memory import SMALL_BYTES
 from npamp_guard.core.messages import Hop
+from npamp_guard.core.offload import LARGE_BYTES, off_loop
 from npamp_guard.core.prompt import Prompt, Role
+from npamp_guard.engine.body_memory import BodyMemory
 from npamp_guard.engine.call_state import CallState
-from npamp_guard.engine.judge import Judge, fault
+from npamp_guard.engine.judge import FirstVerdict, Judge, fault
 from npamp_guard.engine.labels import ToolLabels, a_listing_could_help
 from npamp_guard.engine.request_state import RequestState
 from npamp_guard.engine.tool_calls import Sighting, ToolCalls
@@ -15,7 +19,10 @@ from npamp_guard.engine.trace_context import trace_context_of
 
 
 class Intake:
-    def __init__(self, judge: Judge, labels: ToolLabels, tool_calls: ToolCalls, send_own: Hop) -> None:
+    def __init__(
+        self, judge: Judge, labels: ToolLabels, tool_calls: ToolCalls, send_own: Hop, memory: BodyMemory
+    ) -> None:
+        self._memory = memory
         self._judge = judge
         self._labels = labels
         self._tool_calls = tool_calls
@@ -27,7 +34,7 @@ class Intake:
         try:
             if problem is not None:
                 raise problem
-            parsed = request.parsed = await request.reader.read(request.delivery)
+            parsed = request.parsed = await self._read(request)
             if parsed.fault is not None:
                 raise parsed.fault
             calls = [await self._label(call, request) for call in parsed.calls]
@@ -42,7 +49,12 @@ class Intake:
                 )
             else:
                 objection, is_final = fault(error), True
-        request.calls = [self._open_call(call, sighting, request, objection) for call, sighting in calls]
+            traceback.clear_frames(error.__traceback__)  # they hold the body, perhaps in a cycle
+        decided = [await self._judge.decide(call, objection) for call, _ in calls]
+        request.calls = [
+            self._open_call(call, sighting, request, first)
+            for (call, sighting), first in zip(calls, decided, strict=True)
+        ]
         for state in request.calls:
             if is_final:
                 state.overrule(state.verdict)
@@ -58,24 +70,33 @@ class Intake:
         )
         return await self._labels.label(call, server.url)
 
+    async def _read(self, request: RequestState) -> ParsedRequest:
+        sent = request.delivery.request
+        size = sent.decoded_size = await self._memory.make_room(request.reservation, sent.headers, sent.body)
+        parsed = await request.reader.read(request.delivery)
+        if size > SMALL_BYTES:
+            parsed.calls = tuple(replace(call, size=size) for call in parsed.calls)
+        return parsed
+
     async def _label(self, call: Call, request: RequestState) -> tuple[Call, Sighting | None]:
         if (server := request.exchange.tool_server) is None or call.tool is None:
             return call, None
-        sighting = await self._tool_calls.sighting_of(call)
+        # No model writes that much, so none asked for it.
+        sighting = await self._tool_calls.sighting_of(call) if call.size <= LARGE_BYTES else None
         labelled = await self._labels.label(call, server.url)
-        if labelled is call and a_listing_could_help(self._judge.policy, call):
+        if labelled is call and await off_loop(call.size, a_listing_could_help, self._judge.policy, call):
             labelled = await self.label_from_server(call, request)
         return labelled, sighting
 
     def _open_call(
-        self, call: Call, sighting: Sighting | None, request: RequestState, objection: Verdict | None
+        self, call: Call, sighting: Sighting | None, request: RequestState, first: FirstVerdict
     ) -> CallState:
         facts, cause = request.exchange.trace_facts(call), request.cause
         if sighting is not None and sighting.span is not None:
             facts, cause = replace(facts, asked_in=sighting.span.span_id), sighting.span
         if (prompt := request.parsed.prompt) is not None:
             facts = replace(facts, answers=_newly_answered(prompt))
-        state = self._judge.open(call, trace_context_of(request.delivery, facts, cause), objection)
+        state = self._judge.open(call, trace_context_of(request.delivery, facts, cause), first)
         if sighting is not None:
             request.sightings[state] = sighting
         return state

@@ -2,12 +2,14 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
-from npamp_guard.core.calls import Call, Outcome, Side, Usage, Verdict, denial
+from npamp_guard.core.calls import STOPPING, Call, Origin, Outcome, Side, Usage, Verdict, denial
 from npamp_guard.core.errors import Refused
+from npamp_guard.core.offload import off_loop
 from npamp_guard.core.permit import Permit
 from npamp_guard.engine.admission import Admission
 from npamp_guard.engine.call_state import CallState, Phase
@@ -20,6 +22,14 @@ from npamp_guard.state import StateUnavailable
 log = logging.getLogger(__name__)
 
 type Prepare = Callable[[], Awaitable[None]]
+
+WIND_DOWN_POLL_SECONDS = 0.02
+
+
+class FirstVerdict(NamedTuple):
+    verdict: Verdict
+    policy: Policy  # that was in force
+    is_final: bool = False  # it is the guard's own, and holds under --observe too
 
 
 def fault(error: Exception) -> Verdict:
@@ -58,6 +68,7 @@ class Judge:
         self._evidence = evidence
         self._run_id = run_id
         self._open: set[CallState] = set()
+        self._stopping = False
 
     @property
     def policy(self) -> Policy:
@@ -74,15 +85,34 @@ class Judge:
     @property
     def busy(self) -> bool:
         """Whether a shutdown has calls to wait for."""
-        return any(state.phase is not Phase.LISTENING for state in self._open)
+        return _any_will_end(self._open)
 
     def session_of(self, call: Call) -> str:
         return self._run_id or (f"{call.caller}/{call.agent}" if call.caller else call.agent)
 
-    def open(self, call: Call, trace: TraceContext, objection: Verdict | None = None) -> CallState:
-        """Ask the policy, unless the guard has an `objection` of its own. `authorize` must follow."""
-        policy, session = self.policy, self.session_of(call)
-        verdict, final = (objection, False) if objection else self._first_verdict(policy, call)
+    async def wind_down(self, seconds: float) -> None:
+        """Refuse new calls once those now open have ended, or after `seconds`.
+
+        Not at once, since an open call may need another to finish: the answer to a server's question.
+        """
+        earlier, deadline = set(self._open), time.monotonic() + seconds
+        while _any_will_end(earlier & self._open) and time.monotonic() < deadline:
+            await asyncio.sleep(WIND_DOWN_POLL_SECONDS)
+        self._stopping = True
+
+    async def decide(self, call: Call, objection: Verdict | None = None) -> FirstVerdict:
+        """Ask the policy, unless the guard has an `objection` of its own."""
+        policy = self.policy
+        try:
+            return FirstVerdict(objection or await off_loop(call.size, policy.decide, call), policy)
+        except Exception as error:
+            return FirstVerdict(fault(error), policy, is_final=True)
+
+    def open(self, call: Call, trace: TraceContext, first: FirstVerdict) -> CallState:
+        """`authorize` must follow."""
+        (verdict, policy, final), session = first, self.session_of(call)
+        if turned_away := self._why_not_now(call):
+            verdict, final = turned_away, True
         recorder = self._evidence.begin(
             call, self.side, session=session, parent=trace.parent, link=trace.link, facts=trace.facts
         )
@@ -109,7 +139,7 @@ class Judge:
 
     async def check(self, call: Call, trace: TraceContext, objection: Verdict | None = None) -> CallState:
         """Judge a call in a reply. It is handed to the app and not sent, so it ends at once."""
-        state = self.open(call, trace, objection)
+        state = self.open(call, trace, await self.decide(call, objection))
         await self._settle([state], None)
         self.close(state, Outcome.RELEASED)
         if not state.stops and self.side is Side.EGRESS:
@@ -146,21 +176,19 @@ class Judge:
     def note(self, kind: str, **fields: object) -> None:
         self._evidence.note(kind, side=str(self.side), **fields)
 
-    def _first_verdict(self, policy: Policy, call: Call) -> tuple[Verdict, bool]:
-        """With it, whether it is the guard's own and final."""
+    def _why_not_now(self, call: Call) -> Verdict | None:
+        if self._stopping and call.origin is Origin.APP:
+            return denial(STOPPING, "The guard is stopping.", "Try again shortly.", call.effect)
         if len(self._open) >= self.limits.open_calls:
             reason = f"The guard already has {self.limits.open_calls} calls open."
-            return denial("guard.busy", reason, "Raise `limits.open_calls`.", call.effect), True
-        try:
-            return policy.decide(call), False
-        except Exception as error:
-            return fault(error), True
+            return denial("guard.busy", reason, "Raise `limits.open_calls`.", call.effect)
+        return None
 
     async def _settle(self, states: Sequence[CallState], prepare: Prepare | None) -> Verdict | None:
         """Reach and record the final verdicts. Returns the refusal, if any."""
         try:
             await self._admit(states, prepare)
-            while self._decide_again(states):
+            while await self._decide_again(states):
                 await self._admit(states, prepare)
         except asyncio.CancelledError:
             _overrule(states, denial("guard.caller_left", "The caller left before the call was allowed."))
@@ -181,14 +209,14 @@ class Judge:
             if state.stops and not denied:
                 return
 
-    def _decide_again(self, states: Sequence[CallState]) -> bool:
+    async def _decide_again(self, states: Sequence[CallState]) -> bool:
         """A call leaves under the policy that is in force then, and that may have changed while it waited."""
         policy = self.policy
         stale = [state for state in states if state.policy is not policy and state.enforced]
         if not stale or any(state.stops for state in states):
             return False
         for state in stale:
-            verdict = policy.decide(state.call)
+            verdict = await off_loop(state.call.size, policy.decide, state.call)
             state.policy = policy
             state.verdict = replace(verdict, approver=state.verdict.approver) if verdict.allowed else verdict
         return True
@@ -214,6 +242,10 @@ class Judge:
             else:
                 self.close(state, outcome_if_refused)
         return refusal
+
+
+def _any_will_end(states: set[CallState]) -> bool:
+    return any(state.phase is not Phase.LISTENING for state in states)
 
 
 def _overrule(states: Sequence[CallState], verdict: Verdict) -> None:

@@ -15,10 +15,12 @@ from npamp_guard.core.adapter import Reader, Unreadable
 from npamp_guard.core.calls import PASSING_RULES, REFERRED, Call, Effect, EffectSource, Outcome, Side, Verdict
 from npamp_guard.core.context import ReplyContext
 from npamp_guard.core.errors import NotDelivered, Refused, as_failure
+from npamp_guard.core.memory import MemoryBudget
 from npamp_guard.core.messages import Delivery, Request, Response, without
 from npamp_guard.core.permit import Permit, Route
 from npamp_guard.core.streams import start_now
 from npamp_guard.engine import keep_alive
+from npamp_guard.engine.body_memory import BodyMemory
 from npamp_guard.engine.call_state import CallState, Phase
 from npamp_guard.engine.context import Context, SentCall
 from npamp_guard.engine.intake import Intake
@@ -37,19 +39,29 @@ log = logging.getLogger(__name__)
 
 class Pipeline:
     def __init__(
-        self, judge: Judge, catalogue: Catalogue, store: Store, reader: Reader, route: Route
+        self,
+        judge: Judge,
+        catalogue: Catalogue,
+        store: Store,
+        reader: Reader,
+        route: Route,
+        memory: MemoryBudget,
     ) -> None:
         self._judge = judge
+        self._memory = BodyMemory(memory, judge.limits.body_bytes)
         self._reader = reader
         self._route = route
         self._labels = ToolLabels(catalogue)
         self._tool_calls = ToolCalls(judge, self._labels, store)
-        self._intake = Intake(judge, self._labels, self._tool_calls, self._submit)
+        self._intake = Intake(judge, self._labels, self._tool_calls, self._submit, self._memory)
         self._held: dict[Hashable, asyncio.Task[Response]] = {}
 
     @property
     def busy(self) -> bool:
         return self._judge.busy
+
+    async def wind_down(self, seconds: float) -> None:
+        await self._judge.wind_down(seconds)
 
     async def handle(
         self, delivery: Delivery, show: Show | None = None, problem: Unreadable | None = None
@@ -60,7 +72,8 @@ class Pipeline:
         """
         if not delivery.agent:
             delivery = replace(delivery, agent=delivery.caller or self._judge.default_agent)
-        request = RequestState(delivery, self._reader, self._route, self._judge.side is Side.INGRESS, show)
+        is_ingress, reservation = self._judge.side is Side.INGRESS, self._memory.parsed.reserve()
+        request = RequestState(delivery, self._reader, self._route, is_ingress, reservation, show)
         return await _with_errors_formatted(request, self._run(request, problem))
 
     def context_for(self, call: Call) -> ReplyContext:
@@ -77,11 +90,16 @@ class Pipeline:
         own: bool = True,
         cause: TraceParent | None = None,
     ) -> Response:
-        request = RequestState(delivery, reader or self._reader, route or self._route, not own, cause=cause)
+        reader, route = reader or self._reader, route or self._route
+        request = RequestState(delivery, reader, route, not own, self._memory.parsed.reserve(), cause=cause)
         return await _with_errors_formatted(request, self._run(request))
 
     async def _run(self, request: RequestState, problem: Unreadable | None = None) -> Response:
-        await self._intake.open(request, problem)
+        try:
+            await self._intake.open(request, problem)
+        except BaseException:
+            request.reservation.release()
+            raise
         for key in request.exchange.cancels:
             if task := self._held.get(key):
                 task.cancel()
@@ -103,11 +121,20 @@ class Pipeline:
         return await keep_alive.answer_in_time(task, exchange, self._judge.limits.body_bytes, is_rpc=is_rpc)
 
     async def _authorize_and_forward(self, request: RequestState) -> Response:
+        try:
+            return await self._send_if_allowed(request)
+        finally:
+            request.drop_parsed_body()
+            request.delivery.request.release()
+
+    async def _send_if_allowed(self, request: RequestState) -> Response:
         received = outgoing = request.delivery.request
 
         async def prepare() -> None:
             nonlocal outgoing
             await request.route.check(received)
+            if request.reservation.size and any(state.needs_approval for state in request.calls):
+                await self._memory.trim(request.reservation, received.headers, received.body)
             limit = self._judge.limits.body_bytes
             outgoing = await rewrite(received, request.parsed, request.calls, self._tool_calls, limit)
 
@@ -119,7 +146,9 @@ class Pipeline:
             if refused.verdict.rule == REFERRED and request.not_listed and request.not_listed.answer:
                 return request.not_listed.answer
             await self._refuse(request, refused.verdict)
-        spare = received.copy() if _may_be_mislabelled(request) else None
+        spare = None
+        if _may_be_mislabelled(request):
+            spare, received.reservation, outgoing.reservation = replace(received), None, None
         try:
             return await self._forward(request, outgoing, permit)
         except Refused as refused:
@@ -127,6 +156,9 @@ class Pipeline:
                 request.delivery, request.may_relabel = replace(request.delivery, request=spare), False
                 return await self._run(request)
             await self._refuse(request, refused.verdict)
+        finally:
+            if spare is not None:
+                spare.release()
 
     async def _forward(self, request: RequestState, outgoing: Request, permit: Permit) -> Response:
         calls = [self._sent_call(request, state) for state in request.calls]
@@ -136,8 +168,8 @@ class Pipeline:
                 request.show(strictest.call, strictest.verdict)
             response = await self._send(request, outgoing, permit, calls)
             try:
-                limit = self._judge.limits.body_bytes
-                return await Reply(request.exchange, calls, limit, request.formats_errors).inspect(response)
+                reply = Reply(request.exchange, calls, self._memory, request.formats_errors)
+                return await reply.inspect(response)
             except BaseException:
                 response.close()
                 raise

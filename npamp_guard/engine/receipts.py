@@ -7,8 +7,10 @@ that call takes it. A receipt works once, so a second, identical call finds none
 import hashlib
 import json
 from dataclasses import asdict, dataclass, field
+from itertools import batched
 
 from npamp_guard.core.calls import Call, Origin, Side
+from npamp_guard.core.offload import LARGE_BYTES
 from npamp_guard.state import Store, key
 
 RECEIPT_SECONDS = 600.0
@@ -26,7 +28,14 @@ def fingerprint_of(call: Call) -> str:
         what = [call.tool, {} if call.arguments is None else call.arguments]
     elif what is None:
         what = [call.protocol, call.method, call.url, call.arguments, call.content]
-    return hashlib.sha256(json.dumps([call.agent, what], sort_keys=True).encode()).hexdigest()
+    if call.size <= LARGE_BYTES:
+        return hashlib.sha256(json.dumps([call.agent, what], sort_keys=True).encode()).hexdigest()
+    digest = hashlib.sha256()  # of the same text, made in pieces so that the GIL is not kept
+    for pieces in batched(
+        json.JSONEncoder(sort_keys=True).iterencode([call.agent, what]), 4096, strict=False
+    ):
+        digest.update("".join(pieces).encode())
+    return digest.hexdigest()
 
 
 def may_be_a_repeat(call: Call) -> bool:

@@ -1,28 +1,40 @@
 """A reply's body on its way back: decoded, shown to its inspector, and never cut in silence."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from npamp_guard.core.adapter import BodyInspector, StreamInspector
-from npamp_guard.core.errors import CutShort, TooLarge, as_failure
+from npamp_guard.core.adapter import BodyInspector, Frame, StreamInspector
+from npamp_guard.core.errors import CutShort, Refused, TooLarge, as_failure
+from npamp_guard.core.memory import SMALL_BYTES
 from npamp_guard.core.messages import Response, Stream, header, with_body, without
-from npamp_guard.core.streams import HIGH_WATER_BYTES, Pipe, as_stream, read_up_to, start_now
+from npamp_guard.core.offload import off_loop
+from npamp_guard.core.streams import HIGH_WATER_BYTES, Pipe, as_stream, holding, read_up_to, start_now
+from npamp_guard.engine.body_memory import BodyMemory
 from npamp_guard.formats import codings
 
 type Ending = Callable[[BaseException | None], None]  # told once: None, a failure, or CancelledError
 
 
-async def inspect_whole(response: Response, inspector: BodyInspector, limit: int) -> Response:
-    raw = await read_up_to(response.body, limit)
-    if raw is None:
-        raise TooLarge(limit)
-    body = codings.decode(response.headers, raw, limit)
-    released = await inspector.whole(body)
-    if released is body:
-        return response if raw is response.body else replace(response, body=raw)
-    return Response(response.status, with_body(response.headers, released), released)
+async def inspect_whole(response: Response, inspector: BodyInspector, memory: BodyMemory) -> Response:
+    headers, limit, buffer = response.headers, memory.limit, memory.replies.reserve()
+    try:
+        with memory.parsed.reserve() as parsed:
+            try:
+                if (raw := await read_up_to(response.body, limit, buffer)) is None:
+                    raise TooLarge(limit)
+                size = await memory.make_room(parsed, headers, raw)
+            except Refused as refused:  # too late for that: the call has run
+                raise as_failure(refused) from None
+            body = await off_loop(size, codings.decode, headers, raw, limit)
+            released = await inspector.whole(body)
+    except BaseException:
+        buffer.release()
+        raise
+    if released is not body:
+        raw, headers = released, with_body(headers, released)
+    return Response(response.status, headers, holding(raw, buffer))
 
 
 async def _whole_if_measured(response: Response) -> Response:
@@ -64,14 +76,16 @@ class StreamRelay:
     def __init__(
         self,
         inspector: StreamInspector[Any],
-        limit: int,
+        memory: BodyMemory,
         on_first: Callable[[], None],
         on_end: Ending,
         *,
         formats_errors: bool,
     ) -> None:
         self._inspector = inspector
-        self._limit = limit
+        self._memory = memory
+        self._limit = memory.limit
+        self._buffer = memory.replies.reserve()  # for a large frame, until the client has it
         self._on_first = on_first
         self._on_end = on_end
         self._formats_errors = formats_errors
@@ -125,24 +139,42 @@ class StreamRelay:
             self._pipe.end()
             self._on_end(None)
         finally:
+            self._pipe.keep_until_read(self._buffer)
             source.close()
 
     async def _relay(self, source: Stream, decoder: codings.Decoder | None) -> None:
         inspector = self._inspector
         splitter = inspector.splitter(self._limit)
+        unsplit = 0
         while chunk := await source.read():
             self._on_first()
-            for frame in splitter.feed(chunk if decoder is None else decoder.feed(chunk)):
-                self._release(frame.raw, await inspector.frame(frame))
+            decoded = chunk if decoder is None else decoder.feed(chunk)
+            if (unsplit := unsplit + len(decoded)) > SMALL_BYTES:
+                await self._buffer.grow(2 * unsplit)  # the splitter's, and the frame that it makes of it
+            unsplit -= await self._inspect(splitter.feed(decoded))
             if self._verbatim:
                 self._pipe.feed(chunk)
             await self._pipe.room()
+            self._buffer.shrink(2 * unsplit)
         if decoder is not None:
             decoder.finish()
         # An unfinished last frame is held until the inspector has accepted the stream's end.
         rest = splitter.finish()
         released = b"".join([await inspector.frame(frame) for frame in rest]) + await inspector.finish()
         self._release(b"".join(frame.raw for frame in rest), released)
+
+    async def _inspect(self, frames: Sequence[Frame]) -> int:
+        """Returns their length."""
+        length = 0
+        for frame in frames:
+            length += len(raw := frame.raw)
+            if len(raw) <= SMALL_BYTES:
+                self._release(raw, await self._inspector.frame(frame))
+                continue
+            with self._memory.parsed.reserve() as parsed:
+                await self._memory.make_room(parsed, (), raw)
+                self._release(raw, await self._inspector.frame(frame))
+        return length
 
     def _release(self, received: bytes, released: bytes) -> None:
         if not self._verbatim:

@@ -9,6 +9,7 @@ from typing import Any
 from npamp_guard.core.adapter import Exchange, StreamInspector
 from npamp_guard.core.calls import Outcome
 from npamp_guard.core.messages import Response
+from npamp_guard.engine.body_memory import BodyMemory
 from npamp_guard.engine.context import SentCall
 from npamp_guard.engine.relay import StreamRelay, Tracked, inspect_whole
 from npamp_guard.engine.reverse import with_own_location
@@ -16,11 +17,11 @@ from npamp_guard.engine.reverse import with_own_location
 
 class Reply:
     def __init__(
-        self, exchange: Exchange, calls: Sequence[SentCall], limit: int, formats_errors: bool
+        self, exchange: Exchange, calls: Sequence[SentCall], memory: BodyMemory, formats_errors: bool
     ) -> None:
         self._exchange = exchange
         self._calls = calls
-        self._limit = limit
+        self._memory = memory
         self._formats_errors = formats_errors
         self._status = 0
         self._stream: StreamInspector[Any] | None = None
@@ -38,7 +39,7 @@ class Reply:
             if isinstance(inspector, StreamInspector):
                 return await self._relay(response, inspector)
             if inspector is not None:
-                response = await inspect_whole(response, inspector, self._limit)
+                response = await inspect_whole(response, inspector, self._memory)
         if isinstance(response.body, bytes):
             self._end(None)
             return response
@@ -47,7 +48,7 @@ class Reply:
     async def _relay(self, response: Response, inspector: StreamInspector[Any]) -> Response:
         self._stream, first = inspector, self._calls[0]
         relay = StreamRelay(
-            inspector, self._limit, first.first_chunk, self._end, formats_errors=self._formats_errors
+            inspector, self._memory, first.first_chunk, self._end, formats_errors=self._formats_errors
         )
         first.turn.keep_alive = partial(relay.inject, inspector.keep_alive)
         return await relay.start(response)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from npamp_guard.core.adapter import Exchange, NotListed, ParsedRequest, Reader
 from npamp_guard.core.calls import Call, Verdict
+from npamp_guard.core.memory import Reservation
 from npamp_guard.core.messages import Delivery
 from npamp_guard.core.permit import Route
 from npamp_guard.engine.call_state import CallState
@@ -20,6 +21,7 @@ class RequestState:
     reader: Reader
     route: Route
     formats_errors: bool  # its sender gets refusals and failures as responses, and not as exceptions
+    reservation: Reservation  # for its parsed forms
     show: Show | None = None
     cause: TraceParent | None = None  # the span of the call that opened its socket
     may_relabel: bool = True
@@ -36,3 +38,4 @@ class RequestState:
         for state in self.calls:
             state.drop_body()
         self.parsed = ParsedRequest(self.parsed.protocol, (), self.exchange, None, self.parsed.rpc_method)
+        self.reservation.release()

@@ -8,6 +8,7 @@ from npamp_guard.core.adapter import ParsedRequest, Uneditable
 from npamp_guard.core.calls import denial
 from npamp_guard.core.errors import Refused
 from npamp_guard.core.messages import Request, with_body
+from npamp_guard.core.offload import off_loop
 from npamp_guard.engine.call_state import CallState
 from npamp_guard.engine.tool_calls import ToolCalls
 from npamp_guard.formats import codings, json_edit
@@ -25,11 +26,14 @@ async def rewrite(
     if parsed.prompt is not None and (amended := await tool_calls.with_reasons(parsed.prompt, first.session)):
         contents = [amended]
         first.rewrites.append("gave the model the reason for a refused call")
-    contents = [_redacted(state, content) for state, content in zip(states, contents, strict=True)]
+    contents = [
+        await off_loop(state.call.size, _redacted, state, content)
+        for state, content in zip(states, contents, strict=True)
+    ]
     if not any(state.rewrites for state in states):
         return request
     try:
-        body = _encode(request, parsed, contents, limit)
+        body = await off_loop(first.call.size, _encode, request, parsed, contents, limit)
     except Uneditable as problem:
         reason = f"Policy orders a redaction, but {problem}."
         raise Refused(denial("guard.redact", reason, "Leave that data out.")) from None

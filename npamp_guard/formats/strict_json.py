@@ -5,9 +5,12 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from npamp_guard.core.errors import Unjudgeable
+from npamp_guard.core.offload import LARGE_BYTES
 from npamp_guard.core.text import printable
+from npamp_guard.formats import large_json
 
 MAX_DEPTH = 128
+MANY_VALUES = 200_000  # more would keep the GIL for too long in one call of the C decoder
 
 
 class NotJson(ValueError):
@@ -36,7 +39,9 @@ def loads(data: bytes | str) -> Any:
     """Clean UTF-8 JSON, with no repeated key, at most `MAX_DEPTH` deep."""
     try:
         text = data if isinstance(data, str) else data.decode()
-        value = _decoder.decode(text)
+        containers = text.count("{") + text.count("[")
+        has_many_values = len(text) > LARGE_BYTES and containers + text.count(",") > MANY_VALUES
+        value = large_json.decode(_decoder, text) if has_many_values else _decoder.decode(text)
     except RecursionError:
         raise Ambiguous(f"the JSON is nested more than {MAX_DEPTH} deep") from None
     except (UnicodeDecodeError, json.JSONDecodeError):
@@ -45,7 +50,7 @@ def loads(data: bytes | str) -> Any:
         raise
     except ValueError:
         raise Ambiguous("a JSON number has too many digits") from None
-    if text.count("{") + text.count("[") > MAX_DEPTH:
+    if containers > MAX_DEPTH:
         _check_depth(value)
     return value
 

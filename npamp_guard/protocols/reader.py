@@ -8,6 +8,7 @@ from npamp_guard.core.calls import Effect, EffectSource, Protocol
 from npamp_guard.core.context import Limits
 from npamp_guard.core.errors import TooLarge
 from npamp_guard.core.messages import Delivery, media_type
+from npamp_guard.core.offload import off_loop
 from npamp_guard.formats import codings, strict_json
 from npamp_guard.formats.strict_json import Ambiguous, NotJson
 from npamp_guard.protocols import registry, rpc
@@ -69,7 +70,9 @@ class Recogniser:
     def unread(self, delivery: Delivery) -> ParsedRequest:
         call = http.describe(delivery, bridged=self._bridged)
         call = replace(call, effect=Effect.DESTRUCTIVE, effect_source=EffectSource.UNKNOWN)
-        return ParsedRequest(call.protocol, (call,), Exchange(HttpErrors()))
+        return ParsedRequest(
+            call.protocol, (call,), Exchange(oversize.errors_for(delivery.request.body, 403))
+        )
 
     def _read_body(self, delivery: Delivery, body: bytes, known: Protocol | None) -> ParsedRequest:
         request = delivery.request
@@ -110,7 +113,7 @@ class HttpReader:
             known = await self._urls.protocol_at(request)
         except StateUnavailable as error:
             fault = error  # the call is refused, but in its own protocol's format
-        parsed = self._recogniser.recognise(delivery, known)
+        parsed = await off_loop(request.decoded_size, self._recogniser.recognise, delivery, known)
         parsed.fault = fault
         is_rpc = parsed.rpc_method is not None and parsed.protocol != Protocol.HTTP
         if known is None and is_rpc and isinstance(exchange := parsed.exchange, RpcExchange):

@@ -13,6 +13,7 @@ from npamp_guard.evidence import Evidence
 from npamp_guard.identity import identity_for
 from npamp_guard.policy import Concern, PolicyFile, find_policy, mask_secrets
 from npamp_guard.service.chores import repeating
+from npamp_guard.service.policy_reload import PolicyReload
 from npamp_guard.service.services import Services
 from npamp_guard.settings.load import load_settings
 from npamp_guard.settings.model import Settings
@@ -31,12 +32,6 @@ def chosen_settings(config: Path | None, policy: Path | None) -> Settings:
 
 def policy_file(settings: Settings) -> PolicyFile:
     return PolicyFile(settings.policy, home=settings.home, cwd=settings.cwd)
-
-
-def reload_policy(policies: PolicyFile, evidence: Evidence, *, at_once: bool = False) -> None:
-    if policies.refresh() or (at_once and policies.refresh()):
-        evidence.note("policy_reloaded", policy=policies.current.digest)
-        log.info("Reloaded the policy %s", policies.path)
 
 
 @contextlib.asynccontextmanager
@@ -63,9 +58,13 @@ async def open_services(
         admission = Admission(store, settings, note=evidence.note, mask=mask_secrets, terminate=terminate)
         stack.push_async_callback(admission.close)
 
-        await stack.enter_async_context(repeating(lambda: reload_policy(policies, evidence), evidence.tick))
+        reload = PolicyReload(policies, evidence)
+        stack.callback(reload.close)
+        await stack.enter_async_context(repeating(reload.start, evidence.tick))
         memory = MemoryBudget(settings.limits.memory_bytes, settings.limits.request_seconds)
-        yield Services(settings, policies, store, Catalogue(store), admission, evidence, memory, run_id)
+        yield Services(
+            settings, policies, reload, store, Catalogue(store), admission, evidence, memory, run_id
+        )
 
 
 def _make_folder(settings: Settings) -> None:

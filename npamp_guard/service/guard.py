@@ -10,7 +10,6 @@ import time
 from collections.abc import AsyncIterator
 from pathlib import Path
 
-from npamp_guard.service.basics import reload_policy
 from npamp_guard.service.chores import Chores, repeating
 from npamp_guard.service.listeners import Listeners
 from npamp_guard.service.memory_watch import MemoryWatch
@@ -59,7 +58,7 @@ class Guard:
         """Without waiting for the next look at the files."""
         log.info("Reloading the policy and the peers")
         self.follow_peers()
-        reload_policy(self.services.policies, self.services.evidence, at_once=True)
+        self.services.policy_reload.start(at_once=True)
 
     def _use(self, peers: Peers) -> None:
         if self.sides.listener is not None:
@@ -99,6 +98,8 @@ class Guard:
             self.sides.listener.stop_accepting()
         seconds = self.services.settings.limits.drain_seconds
         deadline = time.monotonic() + seconds
+        if self.sides.ingress is not None:
+            await self.sides.ingress.pipeline.wind_down(seconds / 2)  # the rest is for the last ones taken
         while self.sides.busy and time.monotonic() < deadline:
             await asyncio.sleep(0.02)
         if self.sides.busy:

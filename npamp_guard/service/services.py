@@ -11,6 +11,7 @@ from npamp_guard.engine.pipeline import Pipeline
 from npamp_guard.evidence import Evidence
 from npamp_guard.policy import PolicyFile
 from npamp_guard.protocols.reader import HttpReader
+from npamp_guard.service.policy_reload import PolicyReload
 from npamp_guard.settings.model import Settings
 from npamp_guard.state import Catalogue, Store
 
@@ -21,6 +22,7 @@ class Services:
 
     settings: Settings
     policies: PolicyFile
+    policy_reload: PolicyReload
     store: Store
     catalogue: Catalogue
     admission: Admission
@@ -37,4 +39,4 @@ class Services:
 
     def pipeline(self, side: Side, route: Route) -> Pipeline:
         reader = HttpReader(self.store, self.settings.limits, bridged=side is Side.EGRESS)
-        return Pipeline(self.judge(side), self.catalogue, self.store, reader, route)
+        return Pipeline(self.judge(side), self.catalogue, self.store, reader, route, self.memory)

@@ -3,7 +3,7 @@
 import json
 import re
 
-from npamp_guard.core.adapter import Unreadable
+from npamp_guard.core.adapter import ErrorFormat, Unreadable
 from npamp_guard.core.calls import Verdict, denial
 from npamp_guard.core.errors import TooLarge
 from npamp_guard.core.memory import NoMemory
@@ -39,8 +39,12 @@ def request_in(body: bytes) -> Message | None:
     return {"id": json.loads(identifier[1]), "method": method[1].decode()}
 
 
-def refusal(body: bytes, problem: TooLarge | NoMemory) -> Unreadable:
+def errors_for(body: bytes, status: int) -> ErrorFormat:
+    """`status` is for a body that is no JSON-RPC request."""
     request = request_in(body)
-    errors = HttpErrors(413) if request is None else mcp.errors([request])
+    return HttpErrors(status) if request is None else mcp.errors([request])
+
+
+def refusal(body: bytes, problem: TooLarge | NoMemory) -> Unreadable:
     refused = verdict(problem.limit) if isinstance(problem, TooLarge) else problem.verdict
-    return Unreadable(refused, errors, forwardable=False)
+    return Unreadable(refused, errors_for(body, 413), forwardable=False)

@@ -10,6 +10,7 @@ from npamp_guard.core.adapter import StreamInspector
 from npamp_guard.core.calls import Outcome, Protocol, Verdict
 from npamp_guard.core.context import OpenCall, ReplyContext
 from npamp_guard.core.errors import Refused, TransportFailure
+from npamp_guard.core.offload import off_loop
 from npamp_guard.formats import json_edit, sse, strict_json
 from npamp_guard.formats.strict_json import Ambiguous, NotJson
 from npamp_guard.protocols.jsonrpc import messages as jsonrpc
@@ -76,7 +77,7 @@ class ServerMessages:
         """Empty if nothing of it is for the app."""
         is_mcp = self._context.call.protocol == Protocol.MCP
         try:
-            document = strict_json.loads(body)
+            document = await off_loop(len(body), strict_json.loads, body)
         except (NotJson, Ambiguous) as problem:
             # A lenient client might find a request in it. Text that cannot hold one is harmless.
             if is_mcp and mcp.may_hold_a_request(body):

@@ -9,6 +9,7 @@ from npamp_guard.core.calls import Call, Effect, Outcome, Protocol, Side, Verdic
 from npamp_guard.core.context import Limits, ReplyContext
 from npamp_guard.core.errors import CutShort, SocketClosed, TooLarge, TransportFailure, as_failure
 from npamp_guard.core.messages import Delivery, Request, Response, Socket, SocketMessage
+from npamp_guard.core.offload import off_loop
 from npamp_guard.core.permit import Permit
 from npamp_guard.core.streams import start_now
 from npamp_guard.formats import strict_json
@@ -123,7 +124,7 @@ class _MessageReader:
             heading = oversize.request_in(request.body) or {"method": "", "id": None}
             raise self._unreadable(oversize.verdict(self.limits.body_bytes), heading, REFUSED)
         try:
-            document = strict_json.loads(request.body)
+            document = await off_loop(len(request.body), strict_json.loads, request.body)
             messages = jsonrpc.messages_in(document, self.limits.batch_calls)
             calls = tuple(mcp.describe(message, self.plain) for message in messages)
         except ValueError as problem:
@@ -136,7 +137,8 @@ class _MessageReader:
 
     def unread(self, delivery: Delivery) -> ParsedRequest:
         call = replace(self.plain, method="message", effect=Effect.DESTRUCTIVE)
-        errors = _UnreadErrors(self.session, {"method": "", "id": None}, REFUSED)
+        heading = oversize.request_in(delivery.request.body) or {"method": "", "id": None}
+        errors = _UnreadErrors(self.session, heading, REFUSED)
         return ParsedRequest(Protocol.MCP, (call,), Exchange(errors))
 
     def _unreadable(self, verdict: Verdict, heading: Message, code: int) -> Unreadable:

@@ -1,0 +1,90 @@
+"""JSON of very many values: how much memory it would take, and decoding it without keeping the GIL."""
+
+import json
+import re
+from typing import Any
+
+RUN_CHARS = 1 << 16  # that the C decoder is given at a time
+
+_PIECE_BYTES = 1 << 18
+_OPENS_A_CONTAINER = re.compile(
+    rb"(?:\s*+(?:(?:event|id|retry):.*+|data:))*+\s*+[\[{]"
+)  # alone, or in an event
+_SPACE = re.compile(r"[ \t\r\n]*")
+_STRING = r'"[^"\\]*+(?:\\.[^"\\]*+)*+"'
+
+
+def _nested(levels: int) -> str:
+    inner = f"|{_nested(levels - 1)}" if levels > 1 else ""
+    return rf'[\[{{](?:[^"\[\]{{}}]++|{_STRING}{inner})*+[\]}}]'
+
+
+# Whole members of an array or object, each with its comma. It only finds their end; the decoder checks them.
+_RUN = re.compile(rf'(?:(?:[^"\[\]{{}},]++|{_STRING}|{_nested(8)})*+,)*+')
+
+
+def decode(decoder: json.JSONDecoder, text: str) -> Any:
+    """As `decoder.decode(text)`. The decoder must have an `object_pairs_hook`."""
+    value, end = _value(decoder, text, _after_space(text, 0), 1)
+    if _after_space(text, end) != len(text):
+        raise json.JSONDecodeError("Extra data", text, end)
+    return value
+
+
+def _value(decoder: json.JSONDecoder, text: str, at: int, depth: int) -> tuple[Any, int]:
+    opener = text[at : at + 1]
+    if opener not in ("[", "{"):
+        return decoder.raw_decode(text, at)
+    is_object, closer = opener == "{", "}" if opener == "{" else "]"
+    members: list[Any] = []
+    at = _after_space(text, at + 1)
+    while members or not text.startswith(closer, at):
+        # The run shrinks with depth, since each level searches again what the one above gave up on.
+        if (found := _RUN.match(text, at, at + RUN_CHARS // depth)) and found.end() > at + 1:
+            run = decoder.decode(opener + text[at : found.end() - 1] + closer)
+            members += run.items() if is_object else run
+            at = _after_space(text, found.end())
+            continue
+        if is_object:
+            key, at = _key(decoder, text, at)
+        value, at = _value(decoder, text, at, depth + 1)
+        members.append((key, value) if is_object else value)
+        if text.startswith(closer, at := _after_space(text, at)):
+            break
+        at = _after(",", text, at)
+    return decoder.object_pairs_hook(members) if is_object else members, at + 1
+
+
+def _key(decoder: json.JSONDecoder, text: str, at: int) -> tuple[str, int]:
+    _after('"', text, at)
+    key, at = decoder.raw_decode(text, at)
+    return key, _after(":", text, _after_space(text, at))
+
+
+def _after(expected: str, text: str, at: int) -> int:
+    if not text.startswith(expected, at):
+        raise json.JSONDecodeError(f"Expecting {expected}", text, at)
+    return _after_space(text, at + 1)
+
+
+def _after_space(text: str, at: int) -> int:
+    found = _SPACE.match(text, at)
+    return found.end() if found else at
+
+
+def bytes_for_values(data: bytes) -> int:
+    """About what CPython's objects would take for this JSON, without the characters of its strings."""
+    if not _OPENS_A_CONTAINER.match(data):
+        return 0
+    total, in_string, escape = 0, False, b""
+    for start in range(0, len(data), _PIECE_BYTES):
+        piece = (escape + data[start : start + _PIECE_BYTES]).replace(b"\\\\", b"").replace(b'\\"', b"")
+        escape = b"\\" if piece.endswith(b"\\") else b""
+        parts = piece.split(b'"')
+        outside = b'"'.join(parts[in_string::2])
+        in_string ^= len(parts) % 2 == 0
+        commas, digits = outside.count(b","), len(outside) - len(outside.translate(None, b"0123456789.-"))
+        total += 24 * len(parts) + 9 * commas + min(8 * digits, 32 * commas)
+        total += 184 * outside.count(b"{") - 120 * outside.count(b"{}")
+        total += 88 * outside.count(b"[") - 32 * outside.count(b"[]")
+    return total
