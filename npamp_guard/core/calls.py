@@ -81,6 +81,7 @@ class EffectSource(StrEnum):
     HINTS = "hints"  # the tool's annotations
     UNANNOTATED = "unannotated"  # listed, with no readOnlyHint
     UNLISTED = "unlisted"  # in no tool list that we saw
+    LOOKALIKE = "lookalike"  # a function of the app that has only the name of one of MAF's tools
     CHANGED = "changed"  # differs from its pin
     UNKNOWN = "unknown"  # a method in no table
 
@@ -123,6 +124,7 @@ class Call:
     tool: str | None = None
     description: str = ""  # of the tool, as the app offered it to a model. Only for a person to read
     arguments: Any = None  # a tool's arguments or a method's params, as JSON: `args` in a rule
+    offered_as: str = ""  # the model's name for the tool, where that is not the server's own
     content: Any = None  # all that leaves in the body, as JSON or text: what Data Boundaries scan
     identity: Any = None  # if a client may send this call again in another form: what stays the same
     reaches: tuple[str, ...] = ()  # URLs that the server is asked to contact: push targets, hosted tools

@@ -39,6 +39,11 @@ class OfferedTool:
     description: str | None = None
     schema: Any = None  # of its arguments
 
+    @property
+    def parameters(self) -> frozenset[str]:
+        properties = self.schema.get("properties") if isinstance(self.schema, dict) else None
+        return frozenset(properties if isinstance(properties, dict) else ())
+
 
 @dataclass(frozen=True, slots=True)
 class ToolCall:

@@ -131,7 +131,7 @@ class Budget:
         for spending in self.limits.spending:
             if (most := spending.tool_calls) is not None:
                 yield self._meter(self._spending(spending, "tool_calls"), 1, most, f"{most} tool calls")
-            if (budget := spending.budget_for(tool)) is None:
+            if (budget := spending.budget_for(self.call)) is None:
                 continue
             if (most := budget.max_calls) is not None:
                 limit = self._spending(spending, "max_calls", tool.casefold())

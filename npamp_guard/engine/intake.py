@@ -38,6 +38,8 @@ class Intake:
             if parsed.fault is not None:
                 raise parsed.fault
             calls = [await self._label(call, request) for call in parsed.calls]
+            if parsed.prompt is not None:
+                await self._tool_calls.offered(parsed.prompt, parsed.calls[0])
         except Exception as error:
             request.parsed = parsed or request.reader.unread(request.delivery)
             calls = [(call, None) for call in request.parsed.calls]
@@ -83,6 +85,8 @@ class Intake:
             return call, None
         # No model writes that much, so none asked for it.
         sighting = await self._tool_calls.sighting_of(call) if call.size <= LARGE_BYTES else None
+        if sighting is not None and sighting.name != call.tool:
+            call = replace(call, offered_as=sighting.name)
         labelled = await self._labels.label(call, server.url)
         if labelled is call and await off_loop(call.size, a_listing_could_help, self._judge.policy, call):
             labelled = await self.label_from_server(call, request)

@@ -1,7 +1,6 @@
 """Give a tool call the effect that its server's list gives it, and ask for that list if the app has not."""
 
 import asyncio
-import hashlib
 import logging
 import time
 from collections.abc import Hashable, Sequence
@@ -14,6 +13,7 @@ from npamp_guard.core.adapter import NotListed, ToolServer
 from npamp_guard.core.calls import TOOL_CALL, Call, Decision, Effect, EffectSource, Protocol
 from npamp_guard.core.errors import Refused, SocketClosed, TooLarge, TransportFailure
 from npamp_guard.core.messages import Delivery, Hop
+from npamp_guard.core.server_keys import server_key
 from npamp_guard.core.streams import start_now
 from npamp_guard.core.text import printable
 from npamp_guard.policy import Policy
@@ -25,16 +25,6 @@ LISTING_SECONDS = 10  # for all pages
 FRESH_SECONDS = 300  # before the guard will list the same server for the same caller again
 RETRY_SECONDS = 2  # the same, after a failure
 MAX_LISTINGS = 4096
-
-
-def server_key(url: str) -> str:
-    """The catalogue's name for a server. A query may choose the server, but may also hold a credential."""
-    base, _, query = url.partition("?")
-    return f"{base}#{hashlib.sha256(query.encode()).hexdigest()[:12]}" if query else base
-
-
-def server_url(key: str) -> str:
-    return key.partition("#")[0]
 
 
 @dataclass(slots=True)
@@ -52,14 +42,7 @@ class ToolLabels:
 
     async def label(self, call: Call, server: str) -> Call:
         """Unchanged if the catalogue does not have the tool."""
-        return _labelled(call, await self._catalogue.lookup(server_key(server), call.tool or ""))
-
-    async def listed_anywhere(self, call: Call) -> list[Call]:
-        """A tool call in a model's reply, as a call to each server that lists a tool of its name."""
-        return [
-            replace(_labelled(call, known), protocol=Protocol.MCP, server=server_url(known.server))
-            for known in await self._catalogue.named(call.tool or "")
-        ]
+        return labelled(call, await self._catalogue.lookup(server_key(server), call.tool or ""))
 
     async def observe(self, server: str, tools: Sequence[Any]) -> None:
         await self._catalogue.observe(server_key(server), list(tools))
@@ -107,7 +90,7 @@ def a_listing_could_help(policy: Policy, call: Call) -> bool:
     )
 
 
-def _labelled(call: Call, known: KnownTool | None) -> Call:
+def labelled(call: Call, known: KnownTool | None) -> Call:
     return call if known is None else replace(call, effect=known.effect, effect_source=known.effect_source)
 
 

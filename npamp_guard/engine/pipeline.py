@@ -26,6 +26,7 @@ from npamp_guard.engine.context import Context, SentCall
 from npamp_guard.engine.intake import Intake
 from npamp_guard.engine.judge import Judge
 from npamp_guard.engine.labels import ToolLabels
+from npamp_guard.engine.offers import Offers
 from npamp_guard.engine.reply import Reply
 from npamp_guard.engine.request_state import RequestState, Show
 from npamp_guard.engine.rewrites import rewrite
@@ -52,7 +53,7 @@ class Pipeline:
         self._reader = reader
         self._route = route
         self._labels = ToolLabels(catalogue)
-        self._tool_calls = ToolCalls(judge, self._labels, store)
+        self._tool_calls = ToolCalls(judge, Offers(judge, catalogue, store), store)
         self._intake = Intake(judge, self._labels, self._tool_calls, self._submit, self._memory)
         self._held: dict[Hashable, asyncio.Task[Response]] = {}
 

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from npamp_guard.core.calls import TOOL_CALL, Call, Effect, EffectSource, Origin, TraceFacts, Verdict, denial
+from npamp_guard.core.calls import Call, EffectSource, TraceFacts, Verdict, denial
 from npamp_guard.core.prompt import Denial, OfferedTool, Prompt, ToolCall
 from npamp_guard.engine.call_state import CallState
 from npamp_guard.engine.judge import Judge
-from npamp_guard.engine.labels import ToolLabels
+from npamp_guard.engine.offers import Offers
 from npamp_guard.engine.receipts import fingerprint_of
 from npamp_guard.engine.trace_context import TraceContext
 from npamp_guard.evidence import TraceParent
@@ -30,14 +30,14 @@ class Sighting:
 
 
 class ToolCalls:
-    def __init__(self, judge: Judge, labels: ToolLabels, store: Store) -> None:
+    def __init__(self, judge: Judge, offers: Offers, store: Store) -> None:
         self._judge = judge
-        self._labels = labels
+        self._offers = offers
         self._store = store
 
     async def check(self, asked: ToolCall, turn: CallState, offered: Sequence[OfferedTool]) -> Verdict | None:
         """`turn` is the request to the model, which `offered` it these tools. Returns the refusal, if any."""
-        call, objection = await self._describe(asked, turn.call), None
+        call, objection = await self._offers.identify(asked.name, asked.arguments, turn.call, offered), None
         if description := next((tool.description for tool in offered if tool.name == asked.name), None):
             call = replace(call, description=description)
         if asked.flaw:
@@ -45,6 +45,9 @@ class ToolCalls:
             objection = denial("guard.ambiguous", f"The tool call cannot be judged. {asked.flaw}", remedy)
         trace = TraceContext(turn.recorder.context, facts=TraceFacts(call_id=asked.id))
         state = await self._judge.check(call, trace, objection)
+        # An agent that lives on the server has its tools defined there.
+        if all(tool.name != asked.name for tool in offered) and call.effect_source is EffectSource.UNLISTED:
+            await self._offers.remember([OfferedTool(asked.name)], turn.call)
         refusal = state.verdict if state.stops else None
         await self._keep_reason(state.session, asked.id, asked.name, refusal)
         if refusal is None and call.server:
@@ -52,6 +55,9 @@ class ToolCalls:
             sighting = json.dumps([asked.id, asked.name, state.recorder.context.traceparent])
             await self._store.put_note(self._sighting_key(call), sighting, SIGHTING_SECONDS)
         return refusal
+
+    async def offered(self, prompt: Prompt, turn: Call) -> None:
+        await self._offers.remember(prompt.tools, turn)
 
     async def sighting_of(self, call: Call) -> Sighting | None:
         (stored,) = await self._store.get_notes([self._sighting_key(call)])
@@ -73,26 +79,6 @@ class ToolCalls:
             call_id: Denial(*json.loads(note)) for call_id, note in zip(ids, notes, strict=True) if note
         }
         return prompt.with_denials(denials) if denials else None
-
-    async def _describe(self, asked: ToolCall, turn: Call) -> Call:
-        """A name that several servers list is judged as a call to whichever of them fares worst."""
-        local = Call(
-            protocol=turn.protocol,
-            method=TOOL_CALL,
-            effect=Effect.DESTRUCTIVE,
-            effect_source=EffectSource.UNLISTED,
-            origin=Origin.MODEL,
-            url=turn.url,
-            tool=asked.name,
-            arguments=asked.arguments,
-            content=asked.arguments,
-            agent=turn.agent,
-            caller=turn.caller,
-        )
-        remote = await self._labels.listed_anywhere(local)
-        if len(remote) < 2:
-            return remote[0] if remote else local
-        return max(remote, key=lambda call: (self._judge.policy.decide(call).decision, call.effect))
 
     async def _keep_reason(self, session: str, call_id: str, name: str, refusal: Verdict | None) -> None:
         """An allowed call clears the note, because some models reuse ids."""

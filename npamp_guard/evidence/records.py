@@ -8,7 +8,7 @@ from npamp_guard.evidence import limits
 from npamp_guard.evidence.chain import Record, members
 from npamp_guard.evidence.scrub import Scrubber, TooLarge
 
-_NAMES = ("agent", "method", "tool", "http_method", "caller", "callee", "model")
+_NAMES = ("agent", "method", "tool", "offered_as", "http_method", "caller", "callee", "model")
 _URLS = ("url", "server")
 _NOTHING: tuple[object, ...] = (None, {}, [], "")
 _ALWAYS = ("agent", "method", "tool", "url")
@@ -138,6 +138,7 @@ def call_of(record: Record) -> Call:
         http_method=record.get("http_method", ""),
         server=record.get("server", ""),
         tool=record["tool"],
+        offered_as=record.get("offered_as", ""),
         arguments=arguments,
         content=arguments,
         reaches=tuple(record.get("reaches", ())),

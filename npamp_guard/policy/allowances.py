@@ -55,8 +55,8 @@ class SpendingLimit:
     where: str = ""  # file:line
     per_user: bool = False
 
-    def budget_for(self, tool: str) -> ToolBudget | None:
-        return self.tools.get(tool.casefold())
+    def budget_for(self, call: Call) -> ToolBudget | None:
+        return self.tools.get((call.tool or "").casefold()) or self.tools.get(call.offered_as.casefold())
 
 
 def amount_usd(call: Call) -> float | None:

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 from npamp_guard.policy.argument_names import End, Holds, meaning_of
 from npamp_guard.policy.footprint import FileAccess, Footprint, Operation, Unreadable
+from npamp_guard.policy.known_tools import HTTP
 from npamp_guard.policy.limits import MAX_ARGUMENT_DEPTH, MAX_NAME_CHARS
 from npamp_guard.policy.paths import is_plainly_a_path
 from npamp_guard.policy.shell import trace_code, trace_command
-from npamp_guard.policy.tools import HTTP, HTTP_METHOD_EFFECTS, VERB_OPERATIONS, Tool, words_of
+from npamp_guard.policy.tools import HTTP_METHOD_EFFECTS, VERB_OPERATIONS, Tool, words_of
 
 _READ, _WRITE = (Operation.READ,), (Operation.WRITE,)
 _HOST = re.compile(r"(//)?([^\s/@]+@)?(localhost|\[[\da-f:]+\]|[\w-]+(\.[\w-]+)+\.?)(:\d+)?([/?#]\S*)?", re.I)

@@ -8,6 +8,7 @@ from npamp_guard.policy.arguments import trace_arguments
 from npamp_guard.policy.document.outline import Heading, Section, read_outline
 from npamp_guard.policy.document.values import Value
 from npamp_guard.policy.footprint import Footprint, Operation, Unreadable
+from npamp_guard.policy.known_tools import HTTP
 from npamp_guard.policy.limits import MAX_NAME_CHARS, MAX_URL_CHARS
 from npamp_guard.policy.paths import Anchors
 from npamp_guard.policy.problems import Place
@@ -24,7 +25,7 @@ from npamp_guard.policy.sections.network import Network
 from npamp_guard.policy.sections.registry import SECTIONS
 from npamp_guard.policy.sections.rulings import Ruling, stricter, unreadable
 from npamp_guard.policy.sections.waivers import Waivers
-from npamp_guard.policy.tools import HTTP, HTTP_METHOD_EFFECTS, Tool, Toolbox
+from npamp_guard.policy.tools import HTTP_METHOD_EFFECTS, Tool, Toolbox
 from npamp_guard.policy.urls import BadUrl, parse_url
 
 _OTHER_HEADINGS = (
@@ -136,6 +137,11 @@ class Policy:
         case = self._open(call, traced=True)
         return [*filter(None, (_judged(each, case) for each in self._sections)), self._judge_effect(case)]
 
+    def is_unlabelled(self, call: Call) -> bool:
+        """Whether the call is destructive only because nobody has said what its tool does."""
+        is_changed = call.effect_source is EffectSource.CHANGED
+        return not is_changed and not _is_too_long(call) and bool(self._open(call).why_destructive)
+
     def allows_on_condition(self, call: Call) -> bool:
         return self._effects.allows_on_condition(self._open(call).facts)
 
@@ -166,7 +172,7 @@ class Policy:
         return self._effects.always_denies(case.facts, named=self._is_named(case))
 
     def _open(self, call: Call, *, traced: bool = False) -> Case:
-        tool = None if call.tool is None else self.toolbox.called(call.tool, call.arguments)
+        tool = self.toolbox.called(call)
         effect = call.effect
         has_built_in_effect = tool is not None and tool.effect is not None and call.origin is Origin.MODEL
         footprint = self._trace(call, tool) if has_built_in_effect else None
@@ -251,7 +257,7 @@ def _judged(section: PolicySection, case: Case) -> Ruling | None:
 
 
 def _is_too_long(call: Call) -> bool:
-    names = max(len(call.tool or ""), len(call.method), len(call.agent))
+    names = max(len(call.tool or ""), len(call.offered_as), len(call.method), len(call.agent))
     return names > MAX_NAME_CHARS or len(call.server) > MAX_URL_CHARS
 
 

@@ -1,36 +1,25 @@
-"""What a tool's name says: by the adapter's table, by the policy's mappings, or else by its words."""
+"""What a tool's name says: by the table of known tools, by the policy's mappings, or else by its words."""
 
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
-from npamp_guard.core.calls import Effect
+from npamp_guard.core.calls import Call, Effect, EffectSource, Origin
 from npamp_guard.policy.document.values import Value, keys
 from npamp_guard.policy.footprint import Operation
+from npamp_guard.policy.known_tools import (
+    COMMON,
+    FRAMEWORK,
+    HTTP,
+    SHELL,
+    common_tool,
+    framework_name,
+    framework_tool,
+)
 from npamp_guard.policy.limits import REMEMBERED_ANSWERS
 
-SHELL, HTTP = "shell_exec", "http_request"
-
-# The Microsoft Agent Framework adapter's names, then the Responses API's built-in call types.
-_BUILT_IN = (
-    (SHELL, Effect.DESTRUCTIVE, "ShellExec Bash RunCommand Bash_via_claude shell_call local_shell_call"),
-    ("file_read", Effect.READ_ONLY, "FileRead ReadFile Read"),
-    ("file_write", Effect.IDEMPOTENT_WRITE, "FileWrite Write"),
-    ("file_write", Effect.NON_IDEMPOTENT_WRITE, "FileEdit EditFile Edit apply_patch_call"),
-    ("file_delete", Effect.DESTRUCTIVE, "FileDelete"),
-    ("file_list", Effect.READ_ONLY, "ListDirectory"),
-    (HTTP, Effect.READ_ONLY, "HttpRequest WebFetch"),  # raised to the effect of the method that it is given
-    ("send_email", Effect.NON_IDEMPOTENT_WRITE, "SendEmail"),
-    ("send_message", Effect.NON_IDEMPOTENT_WRITE, "PostMessage"),
-    ("create_issue", Effect.NON_IDEMPOTENT_WRITE, "CreateIssue"),
-    ("subagent", Effect.NON_IDEMPOTENT_WRITE, "Subagent"),
-    ("computer_use", Effect.DESTRUCTIVE, "computer_call"),
-)
-_ADAPTER = {
-    name.casefold(): (capability, effect) for capability, effect, names in _BUILT_IN for name in names.split()
-}
-CAPABILITIES = tuple(dict.fromkeys(capability for capability, _, _ in _BUILT_IN))
+_COMMON_CAPABILITIES = {known.capability for known in COMMON}
 FILE_CAPABILITIES = {
     "file_read": Operation.READ,
     "file_write": Operation.WRITE,
@@ -84,6 +73,8 @@ class Tool:
     name: str  # case-folded, as is the capability
     capability: str
     effect: Effect | None = None  # built in
+    alias: str = ""  # the model's name for a server's tool, or MAF's own for a tool that the app has prefixed
+    only_acknowledges: bool = False  # built in: its result holds no text from outside the conversation
     operations: tuple[
         Operation, ...
     ] = ()  # on a path that is neither source nor destination; empty if unknown
@@ -122,30 +113,43 @@ class Toolbox:
 
     def by_capability(self) -> dict[str, list[str]]:
         """The names that are built in or mapped."""
-        built_in = {name.casefold(): name for _, _, names in _BUILT_IN for name in names.split()}
+        built_in = {name.casefold(): name for known in (*COMMON, *FRAMEWORK) for name in known.names.split()}
         found: dict[str, list[str]] = {}
         for name in {**built_in, **self._mappings}:
             found.setdefault(self.named(name).capability, []).append(built_in.get(name, name))
         return found
 
-    def _describe(self, written: str) -> Tool:
+    def _describe(self, written: str, offered_as: str = "", may_be_mafs: bool = True) -> Tool:
         name = written.strip().casefold()
-        usual, effect = _ADAPTER.get(name, (name, None))
-        mapped, declared = self._mappings.get(name, (None, {}))
-        tool = Tool(name, mapped or usual, effect if mapped in (None, usual) else None, declared=declared)
+        own = framework_tool(name) if may_be_mafs else None
+        known = own or common_tool(name)
+        alias = framework_name(name) if own else offered_as.strip().casefold()
+        mapped, declared = self._mappings.get(name) or self._mappings.get(alias) or (None, {})
+        tool = Tool(name, mapped or (known.capability if known else name), declared=declared)
+        if alias != name:
+            tool = replace(tool, alias=alias)
+        if known and tool.capability == known.capability:
+            tool = replace(tool, effect=known.effect, only_acknowledges=known.only_acknowledges)
+        words = set(_tool_words(written) + _tool_words(offered_as))
         if operation := FILE_CAPABILITIES.get(tool.capability):
-            return replace(tool, operations=(operation,), handles_files=True)
-        if tool.capability in CAPABILITIES:
+            reads_trees = own is not None and "grep" in words
+            return replace(tool, operations=(operation,), handles_files=True, reads_trees=reads_trees)
+        if tool.capability in _COMMON_CAPABILITIES:
             return replace(tool, runs_commands=tool.capability == SHELL)
-        return _guessed(tool, _tool_words(written.rpartition("__")[2]), set(_tool_words(written)))
+        return _guessed(tool, _tool_words(written.rpartition("__")[2]), words)
 
-    def called(self, written: str, arguments: object) -> Tool:
+    def called(self, call: Call) -> Tool | None:
         """`apply_patch_call` is the one tool whose capability depends on its arguments."""
-        tool = self.named(written)
+        if call.tool is None:
+            return None
+        is_local = call.origin is Origin.MODEL and not call.server
+        tool = self.named(
+            call.tool, call.offered_as, is_local and call.effect_source is EffectSource.UNLISTED
+        )
         if (
             tool.name == "apply_patch_call"
-            and isinstance(arguments, dict)
-            and arguments.get("type") == "delete_file"
+            and isinstance(call.arguments, dict)
+            and call.arguments.get("type") == "delete_file"
         ):
             return replace(
                 tool, capability="file_delete", effect=Effect.DESTRUCTIVE, operations=(Operation.DELETE,)

@@ -2,6 +2,7 @@
 
 from npamp_guard.settings.model import Settings
 from npamp_guard.state.catalogue import Catalogue, KnownTool
+from npamp_guard.state.offered_tools import OfferedTools, SeenTool
 from npamp_guard.state.pinned_tools import PinnedTool
 from npamp_guard.state.sqlite import SqliteStore
 from npamp_guard.state.store import Charge, StateUnavailable, Store, key
@@ -15,7 +16,9 @@ __all__ = [
     "HeldCall",
     "How",
     "KnownTool",
+    "OfferedTools",
     "PinnedTool",
+    "SeenTool",
     "StateUnavailable",
     "Store",
     "WaitingRoom",

@@ -10,9 +10,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from npamp_guard.core.calls import Effect, EffectSource
+from npamp_guard.core.prompt import OfferedTool
 from npamp_guard.core.server_keys import family_of, names_of, server_url
 from npamp_guard.core.text import printable
+from npamp_guard.core.tool_names import possible_stems, stem_of
 from npamp_guard.state import limits
+from npamp_guard.state.offers import is_pinned_tool
 from npamp_guard.state.pinned_tools import PinnedTool
 from npamp_guard.state.pins import Definition, Pin
 from npamp_guard.state.store import Cell, StateUnavailable, Store, key
@@ -30,6 +33,14 @@ def _pins_of(server: str) -> str:
 
 def _effects_of(name: str) -> str:
     return key("effects", name)  # server → "EFFECT BASIS": all that a call needs
+
+
+def _names_of_stem(stem: str) -> str:
+    return key("stems", stem)  # server and tool → "", for the names that are not their own stem
+
+
+def _stem_cells(server: str, names: Iterable[str]) -> list[Cell]:
+    return [(_names_of_stem(stem), key(server, name)) for name in names if (stem := stem_of(name)) != name]
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,6 +98,15 @@ class Catalogue:
     def __init__(self, store: Store) -> None:
         self._store = store
 
+    async def matching(self, offered: OfferedTool) -> list[KnownTool]:
+        """The tools that have this definition, and a name that MAF could have respelt as this one."""
+        for stem in possible_stems(offered.name[: 2 * limits.MAX_NAME_CHARS]):
+            others = (json.loads(field)[1] for field in await self._store.read(_names_of_stem(stem)))
+            names = dict.fromkeys((stem, *others))
+            if found := [known for name in names for known in await self.named(name, offered)]:
+                return found
+        return []
+
     async def lookup(self, server: str, name: str) -> KnownTool | None:
         """None if the tool is in no list, and a list could add it."""
         if len(name) > limits.MAX_NAME_CHARS or len(server) > limits.MAX_SERVER_CHARS:
@@ -96,13 +116,19 @@ class Catalogue:
         place = await self._place_for(server)
         return None if place is None or place == server else await self._pinned(place, name)
 
-    async def named(self, name: str) -> list[KnownTool]:
+    async def named(self, name: str, defined_as: OfferedTool | None = None) -> list[KnownTool]:
         """The tools of that name, once for all the variants of a server that agree on it."""
         distinct: dict[tuple[object, ...], KnownTool] = {}
         for server, summary in sorted((await self._store.read(_effects_of(name))).items()):
             known = await self._with_rewording(_known(json.loads(server), name, summary))
-            distinct.setdefault((server_url(known.server), summary, known.effect_as_reworded), known)
+            variant = server_url(known.server), summary, known.effect_as_reworded
+            if variant not in distinct and (defined_as is None or await self._is(defined_as, known)):
+                distinct[variant] = known
         return list(distinct.values())
+
+    async def _is(self, offered: OfferedTool, known: KnownTool) -> bool:
+        pins = await self._store.read(_pins_of(known.server), [json.dumps(known.name)])
+        return any(is_pinned_tool(offered, Pin.loads(text)) for text in pins.values())
 
     async def description(self, url: str, name: str) -> str:
         """What the server last said of a tool. Empty if that is not known."""
@@ -160,7 +186,7 @@ class Catalogue:
         total = int(count or 0)
         expected: dict[Cell, str | None] = {(_SERVERS, field): count}
         values: dict[Cell, str | None] = {}
-        changed, left_out = [], 0
+        changed, left_out = [], set()
         for name, seen in definitions.items():
             text = stored.get(json.dumps(name))
             if text is not None:
@@ -170,12 +196,14 @@ class Catalogue:
                 if pin.changed and not before.changed:
                     changed.append(name)
             elif total >= limits.MAX_TOOLS_PER_SERVER:
-                left_out += 1
+                left_out.add(name)
                 continue
             else:
                 pin, total = Pin(seen), total + 1
             expected[_pins_of(server), json.dumps(name)] = text
             values |= _cells(server, name, pin)
+        # Also for a pin that is unchanged, since an earlier release stored no stems.
+        values |= dict.fromkeys(_stem_cells(server, definitions.keys() - left_out), "")
         if values and not await self._store.swap(expected, values | {(_SERVERS, field): str(total)}):
             return False
         if changed:
@@ -185,7 +213,7 @@ class Catalogue:
                 printable(", ".join(changed)),
             )
         if left_out:
-            _warn_of_no_room(server, left_out)
+            _warn_of_no_room(server, len(left_out))
         return True
 
     async def inventory(self) -> list[PinnedTool]:
@@ -210,7 +238,9 @@ class Catalogue:
         counter = (_SERVERS, json.dumps(server))
         for _ in range(limits.SWAP_ATTEMPTS):
             names = await self._store.read(_pins_of(server))
-            values: dict[Cell, str | None] = {counter: None}
+            values: dict[Cell, str | None] = dict.fromkeys(
+                (counter, *_stem_cells(server, map(json.loads, names)))
+            )
             for name in names:
                 values |= _cells(server, json.loads(name), None)
             if not names or await self._store.swap({counter: str(len(names))}, values):

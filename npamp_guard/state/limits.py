@@ -17,6 +17,10 @@ MAX_NAME_CHARS = 256
 MAX_DEFINITION_CHARS = 64 << 10  # a longer definition is pinned by its digest and its beginning
 SWAP_ATTEMPTS = 20  # when other processes keep changing the same entries
 
+MAX_OFFERED_TOOLS = 2_000  # remembered for `npamp-guard label`; the oldest are dropped
+MAX_OFFERED_DESCRIPTION_CHARS = 1_000
+OFFERED_SECONDS = 3_600  # before one process stores the same offered tool again
+
 MAX_WAITING = 1_000  # calls held for approval by one process
 MAX_SHOWN_CHARS = 64 << 10  # of a held call's arguments
 LEASE_SECONDS = 5.0  # a held call stops being listed this long after its guard dies

@@ -12,13 +12,14 @@ from npamp_guard.policy.detectors import DETECTED_CLASSES, DETECTORS, Detector, 
 from npamp_guard.policy.document.outline import Heading, Section
 from npamp_guard.policy.document.values import Value, keys
 from npamp_guard.policy.footprint import Unreadable
+from npamp_guard.policy.known_tools import SHELL
 from npamp_guard.policy.masking import mask_secrets, shown
 from npamp_guard.policy.problems import Concern, Notice, Place, nearest, quoted
 from npamp_guard.policy.scanning import A_KEY, Hit, Path, Scanner, Suspect
 from npamp_guard.policy.sections.base import Case, Context, PolicySection
 from npamp_guard.policy.sections.matching import MATCHED_FIELDS
 from npamp_guard.policy.sections.rulings import Ruling, stricter
-from npamp_guard.policy.tools import FILE_CAPABILITIES, SHELL
+from npamp_guard.policy.tools import FILE_CAPABILITIES
 
 _CLASSES = ("public", "internal", "confidential", *DETECTED_CLASSES)
 _ALIASES = {"secrets": "secret", "credential": "credentials"}

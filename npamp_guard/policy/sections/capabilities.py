@@ -8,12 +8,12 @@ from npamp_guard.core.calls import Decision
 from npamp_guard.policy.document.outline import Heading, Section
 from npamp_guard.policy.document.values import Value, keys
 from npamp_guard.policy.globs import PatternSet, glob_regex, has_wildcard, pattern_in, samples
+from npamp_guard.policy.known_tools import CAPABILITIES
 from npamp_guard.policy.limits import REMEMBERED_ANSWERS
 from npamp_guard.policy.masking import shown
 from npamp_guard.policy.problems import Concern, Notice, Place, nearest, quoted
 from npamp_guard.policy.sections.base import Case, Context, PolicySection
 from npamp_guard.policy.sections.rulings import Default, Ruling, by_deny_rule
-from npamp_guard.policy.tools import CAPABILITIES
 
 _LISTS = {"deny": Decision.DENY, "requireApproval": Decision.REQUIRE_APPROVAL, "allow": Decision.ALLOW}
 
@@ -72,12 +72,18 @@ class Capabilities(PolicySection):
     def _standing(self, case: Case) -> _Standing:
         if case.tool is None:
             return _Standing()
-        return self._remembered(case.call.tool or "", case.tool.name, case.tool.capability)
+        return self._remembered(case.call.tool or "", case.tool.name, case.tool.capability, case.tool.alias)
 
-    def _look_up(self, written: str, name: str, capability: str) -> _Standing:
+    def _look_up(self, written: str, name: str, capability: str, alias: str = "") -> _Standing:
         matches = self._matcher.matching(name) + (
             self._matcher.matching(capability) if capability != name else []
         )
+        # As in `match`: a wildcard on a prefix can restrict a server's tools, and not vouch for them all.
+        matches += [
+            each
+            for each in (self._matcher.matching(alias) if alias else ())
+            if each.decision is not Decision.ALLOW or not has_wildcard(each.written)
+        ]
         entry = max(matches, key=lambda each: each.decision, default=None)
         named = any(each.written.strip("*") for each in matches)
         if (entry or self._default).decision is Decision.ALLOW:

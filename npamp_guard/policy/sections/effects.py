@@ -11,10 +11,12 @@ from npamp_guard.policy.problems import Concern, Notice, Place, quoted
 from npamp_guard.policy.sections.conditions import Condition, Undecidable
 from npamp_guard.policy.sections.matching import EFFECTS, MATCHED_FIELDS, Facts, Match, MatchIndex, read_match
 from npamp_guard.policy.sections.rulings import DECISIONS, Ruling
+from npamp_guard.policy.suggestions import suggest_effect
 
 _WHY_DESTRUCTIVE = {
     EffectSource.UNANNOTATED: ", because its server gives no hints for it",
     EffectSource.UNLISTED: ", because it is in no tool list and has no label",
+    EffectSource.LOOKALIKE: ", because it is not MAF's tool of that name and has no label",
     EffectSource.CHANGED: ", because it has changed since it was first seen",
     EffectSource.UNKNOWN: ", because no such method is known",
 }
@@ -97,7 +99,7 @@ class Effects:
         winner = None
         for rule in self._rule_index.matching(facts):  # the strictest first
             try:
-                if rule.condition is None or rule.condition.holds(_variables(call, facts.effect)):
+                if rule.condition is None or _holds(rule.condition, rule, call, facts):
                     winner = winner or rule.ruling
             except Undecidable as problem:  # wherever the rule stands, so that order never matters
                 return _undecidable(rule, problem)
@@ -145,9 +147,11 @@ class Effects:
         reason = f"{subject} is {effect}{why}, and the policy {_OUTCOMES[decision]} such calls."
         if call.effect_source is EffectSource.CHANGED:
             remedy = "See the change, and accept it, with `npamp-guard tools`."
-        elif why:
-            label = shown(f"labels: [{{match: {match}, effect: read_only}}]")
-            remedy = f"Give it its true effect, as in {label}, in the X-Effects section {self._where}."
+        elif why and (guess := suggest_effect(call.tool or call.method)) is not Effect.DESTRUCTIVE:
+            likely = Effect.NON_IDEMPOTENT_WRITE if guess is None else guess
+            label = shown(f"labels: [{{match: {match}, effect: {likely}}}]")
+            remedy = f"Give it its true effect, as in {label}, in the X-Effects section {self._where}"
+            remedy += ", or run `npamp-guard label`." if call.tool else "."
         else:
             rule = shown(f"rules: [{{match: {match}, decision: allow}}]")
             remedy = f"Add {rule} to the X-Effects section {self._where}"
@@ -155,6 +159,8 @@ class Effects:
                 remedy += f", or change `{effect}` on line {self._stated[effect].place.line}."
             else:
                 remedy += ", or name the tool under `allow` in Capabilities." if call.tool else "."
+            if why and call.tool:
+                remedy += " If it destroys nothing, give it its true effect with `npamp-guard label`."
         return Ruling(decision, f"effects.{effect}", reason, remedy)
 
     def notices(self) -> Iterator[Notice]:
@@ -179,6 +185,15 @@ def _overruled(kind: str, entries: Sequence[tuple[Match, int, Place, bool]]) -> 
                 )
                 yield Notice(place, Concern.DEAD_RULE, message)
                 break
+
+
+def _holds(condition: Condition, rule: _Rule, call: Call, facts: Facts) -> bool:
+    """A rule that restricts holds for either name of a tool that has two."""
+    variables = _variables(call, facts.effect)
+    by_alias = facts.alias and rule.ruling.decision is not Decision.ALLOW
+    return condition.holds(variables) or bool(
+        by_alias and condition.holds(variables | {"tool": call.offered_as or facts.alias})
+    )
 
 
 def _variables(call: Call, effect: Effect) -> dict[str, object]:

@@ -26,8 +26,8 @@ _USUAL_METHODS = (
     tasks/result""".split(),
     *_A2A_OTHER_NAME,
 )
-_CAPABILITY, _LOCAL = "\x03", "\x04"  # marks that no wildcard matches
-_IN_NAME = r"[^\x03\x04]"
+_CAPABILITY, _LOCAL, _ALIAS = "\x03", "\x04", "\x05"  # marks that no wildcard matches
+_IN_NAME = r"[^\x03-\x05]"
 
 
 class Facts(NamedTuple):
@@ -40,11 +40,12 @@ class Facts(NamedTuple):
     server: str
     agent: str
     effect: Effect
+    alias: str = ""
 
     @classmethod
     def of(cls, call: Call, tool: Tool | None, effect: Effect) -> "Facts":
-        name, capability = (tool.name, tool.capability) if tool else (None, None)
-        return cls(call.protocol, call.method, name, capability, call.server, call.agent, effect)
+        name, capability, alias = (tool.name, tool.capability, tool.alias) if tool else (None, None, "")
+        return cls(call.protocol, call.method, name, capability, call.server, call.agent, effect, alias)
 
 
 # The fields of `Call` that `Facts` come from.
@@ -53,6 +54,7 @@ MATCHED_FIELDS = frozenset(
         "protocol",
         "method",
         "tool",
+        "offered_as",
         "server",
         "agent",
         "effect",
@@ -94,7 +96,12 @@ def _regexes(field: str, item: Value, denies: bool) -> Iterator[str]:
         _refuse_near_miss(item, pattern)
     if field != "server":
         name = _name_regex(pattern.casefold())
-        yield f"\\x03?{name}" if field == "tool" and not has_wildcard(pattern) else name
+        if field != "tool":
+            yield name
+        elif not has_wildcard(pattern):
+            yield rf"[\x03\x05]?{name}"
+        else:  # `wiki_*` can restrict the tools that have that prefix, but not vouch for them all
+            yield rf"\x05?{name}" if denies else name
         return
     if pattern.startswith("stdio:") or pattern in ("*", "**"):
         yield r"\x04" + _name_regex(pattern)
@@ -124,13 +131,16 @@ def _name_regex(pattern: str) -> str:
 
 
 def _unmarked(name: str) -> str:
-    return name.casefold().replace(_CAPABILITY, "?").replace(_LOCAL, "?")
+    return name.casefold().replace(_CAPABILITY, "?").replace(_LOCAL, "?").replace(_ALIAS, "?")
 
 
 def _subjects(field: str, facts: Facts) -> list[str]:
     match field:
+        case "tool" if facts.tool is None:
+            return []
         case "tool":
-            return [] if facts.tool is None else [_unmarked(facts.tool), f"{_CAPABILITY}{facts.capability}"]
+            aliases = [_ALIAS + _unmarked(facts.alias)] if facts.alias else []
+            return [_unmarked(facts.tool or ""), f"{_CAPABILITY}{facts.capability}", *aliases]
         case "method":
             other = _A2A_OTHER_NAME.get(facts.method) if facts.protocol == Protocol.A2A else None
             return [_unmarked(name) for name in (facts.method, other) if name is not None]

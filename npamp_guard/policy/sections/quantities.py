@@ -162,7 +162,7 @@ def judge_first_call(limits: BehavioralLimits, call: Call, services: int) -> Rul
 
 
 def _is_overspent(limit: SpendingLimit, call: Call) -> bool:
-    budget = limit.budget_for(call.tool or "") or ToolBudget()
+    budget = limit.budget_for(call) or ToolBudget()
     amount = amount_usd(call)
     too_dear = budget.max_amount_usd is not None and (amount is None or amount > budget.max_amount_usd)
     return too_dear or 0 in (limit.usd, limit.tokens, limit.tool_calls, budget.max_calls)
