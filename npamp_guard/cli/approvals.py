@@ -47,6 +47,7 @@ def _describe(call: HeldCall) -> str:
     facts = {
         "request": f"{call.http_method} {call.url}" if shows_request else "",
         "server": "" if shows_request else call.server or "(runs in the app)",
+        "user": call.user,
         "tool": call.description,
         "rule": f"{printable(call.rule)}: {call.reason}",
         "arguments": "" if call.arguments == "null" else call.arguments,

@@ -6,12 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from npamp_guard.core.errors import InputError
+from npamp_guard.core.user import NOBODY, User
 from npamp_guard.formats import strict_json
 from npamp_guard.policy.problems import nearest, quoted
 
 POLICY_ERROR = "policy_error"
 OUTCOMES = ("allow", "deny", "require_approval", POLICY_ERROR)
-_KEYS = ("id", "tool", "input", "policy", "expected")
+_KEYS = ("id", "tool", "input", "policy", "expected", "user")
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,6 +23,7 @@ class Case:
     flaw: str | None = None  # why the guard would not read these arguments at all
     policy: Path | None = None
     expected: str | None = None
+    user: User = NOBODY
 
 
 def read_cases(path: Path) -> list[Case]:
@@ -77,4 +79,19 @@ def _case(line: str, number: int, folder: Path) -> Case:
         flaw,
         folder / policy if policy else None,
         expected,
+        user=read_user(fields.get("user")),
     )
+
+
+def read_user(given: Any) -> User:
+    """A name, which is unverified, or what a condition would see as `user`."""
+    fields: dict[str, Any] = given if isinstance(given, dict) else {"id": "" if given is None else given}
+    name, verified, claims = fields.get("id"), fields.get("verified", False), fields.get("claims", {})
+    well_typed = isinstance(name, str) and isinstance(verified, bool) and isinstance(claims, dict)
+    if not well_typed or fields.keys() - {"id", "verified", "claims"}:
+        raise InputError('`user` must be a name, or like {"id": "ann", "verified": true, "claims": {}}')
+    if (claims and not verified) or (verified and not name):
+        raise InputError(
+            'only a user with an `id` can be `"verified": true`, and only such a one has `claims`'
+        )
+    return User(str(name), "test" if verified else "", claims)

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from npamp_guard.cli.cases import POLICY_ERROR, Case, read_cases, read_json
+from npamp_guard.cli.cases import POLICY_ERROR, Case, read_cases, read_json, read_user
 from npamp_guard.cli.chosen_policy import chosen_policy
 from npamp_guard.cli.guard_options import PolicyOption
 from npamp_guard.cli.options import ConfigOption, settings_or_defaults
@@ -32,6 +32,9 @@ def command(
     home: Annotated[str | None, typer.Option(metavar="DIR", help="The agent's home directory.")] = None,
     cwd: Annotated[str | None, typer.Option(metavar="DIR", help="The agent's working directory.")] = None,
     agent: Annotated[str | None, typer.Option(metavar="NAME", help="The agent that calls.")] = None,
+    user: Annotated[
+        str | None, typer.Option(metavar="NAME|JSON", help="The user, for calls that name none.")
+    ] = None,
     server: Annotated[
         str | None, typer.Option(metavar="URL", help="The MCP server that has the tool.")
     ] = None,
@@ -49,6 +52,9 @@ def command(
         update={k: v for k, v in given.items() if v is not None}
     )
     calls = read_cases(cases) if cases else [_only_case(tool or "", arguments or "{}")]
+    if user is not None:
+        default = read_user(read_json(user)[0] if user.lstrip().startswith("{") else user)
+        calls = [case if case.user.id else replace(case, user=default) for case in calls]
     bench = _Bench(settings, policy, config, server, local, ward_only)
     if not (ward_only or local):
         bench.listed = _listed(settings, {case.tool for case in calls})
@@ -113,6 +119,7 @@ class _Bench:
             arguments=case.arguments,
             content=case.arguments,
             agent=self.settings.agent or policy.agent or "app",
+            user=case.user,
         )
         listings = ((known.server.partition("?")[0], known) for known in self.listed.get(case.tool, ()))
         return [

@@ -1,10 +1,13 @@
 """The person on whose behalf a call is made."""
 
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 MAX_USER_ID_CHARS = 256
+CLOCK_SKEW_SECONDS = 60
+TOKEN_HEADER = b"npamp-user-token"  # a JWT for the guards alone
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,9 +18,16 @@ class User:
     alias: str = ""  # the app's own name for a verified user, if it gave one
     token_problem: str = ""  # why a token in the request was not accepted. Never quotes the token
 
+    def __str__(self) -> str:
+        return self.id and f"({'verified' if self.verified else 'unverified'}) {self.id}"
+
     @property
     def verified(self) -> bool:
         return bool(self.issuer)
+
+    @property
+    def has_expired(self) -> bool:
+        return self.verified and time.time() >= int(self.claims["exp"]) + CLOCK_SKEW_SECONDS
 
     @property
     def name_in_app(self) -> str:

@@ -114,6 +114,7 @@ class Approvals:
             side=side.value,
             origin=call.origin.value,
             agent=self._label(call.agent),
+            user=printable(mask_for_approver(str(call.user)), 2_000),
             protocol=str(call.protocol),
             method=self._label(call.method),
             tool=call.tool and self._label(call.tool),

@@ -1,6 +1,7 @@
 """The engine's side of `core/context.py`: what an inspector may ask for while it reads a reply."""
 
 from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
 from typing import Any, Protocol
 
 from npamp_guard.core.adapter import Reader
@@ -12,6 +13,7 @@ from npamp_guard.engine.judge import Judge
 from npamp_guard.engine.labels import ToolLabels
 from npamp_guard.engine.trace_context import TraceContext
 from npamp_guard.engine.turn import Turn
+from npamp_guard.engine.users import Users
 from npamp_guard.evidence import TraceParent
 
 
@@ -50,7 +52,9 @@ class Context:
         return self.may_edit and self._judge.policy.hides_tools
 
     async def check(self, call: Call, objection: Verdict | None = None) -> Verdict | None:
-        state = await self._judge.check(call, TraceContext(self._span), objection)
+        state = await self._judge.check(
+            replace(call, user=self.call.user), TraceContext(self._span), objection
+        )
         return state.verdict if state.stops else None
 
     async def tools_listed(self, server: str, tools: Sequence[Any]) -> set[str]:
@@ -81,6 +85,7 @@ class SentCall(Context):
         self,
         state: CallState,
         turn: Turn,
+        users: Users,
         delivery: Delivery,
         judge: Judge,
         labels: ToolLabels,
@@ -90,6 +95,7 @@ class SentCall(Context):
         super().__init__(state.call.without_body(), delivery, judge, labels, submit, bridged)
         self._span = state.recorder.context
         self._state = state
+        self._users = users
         self._on_end: Callable[[], object] | None = None
         self.turn = turn
 
@@ -101,6 +107,7 @@ class SentCall(Context):
         self._state.recorder.first_chunk()
 
     async def expect_repeat(self) -> None:
+        await self._users.expect_repeat(self._state)
         await self._judge.issue_receipt(self._state, self._state.side)
 
     def defer(self, on_end: Callable[[], object]) -> None:

@@ -16,13 +16,21 @@ from npamp_guard.engine.labels import ToolLabels, a_listing_could_help
 from npamp_guard.engine.request_state import RequestState
 from npamp_guard.engine.tool_calls import Sighting, ToolCalls
 from npamp_guard.engine.trace_context import trace_context_of
+from npamp_guard.engine.users import Users
 
 
 class Intake:
     def __init__(
-        self, judge: Judge, labels: ToolLabels, tool_calls: ToolCalls, send_own: Hop, memory: BodyMemory
+        self,
+        judge: Judge,
+        labels: ToolLabels,
+        tool_calls: ToolCalls,
+        users: Users,
+        send_own: Hop,
+        memory: BodyMemory,
     ) -> None:
         self._memory = memory
+        self._users = users
         self._judge = judge
         self._labels = labels
         self._tool_calls = tool_calls
@@ -37,7 +45,7 @@ class Intake:
             parsed = request.parsed = await self._read(request)
             if parsed.fault is not None:
                 raise parsed.fault
-            calls = [await self._label(call, request) for call in parsed.calls]
+            calls = [await self._label(await self._identify(call, request), request) for call in parsed.calls]
             if parsed.prompt is not None:
                 await self._tool_calls.offered(parsed.prompt, parsed.calls[0])
         except Exception as error:
@@ -79,6 +87,10 @@ class Intake:
         if size > SMALL_BYTES:
             parsed.calls = tuple(replace(call, size=size) for call in parsed.calls)
         return parsed
+
+    async def _identify(self, call: Call, request: RequestState) -> Call:
+        facts = request.exchange.trace_facts(call)
+        return await self._users.identify(call, request.delivery, facts)
 
     async def _label(self, call: Call, request: RequestState) -> tuple[Call, Sighting | None]:
         if (server := request.exchange.tool_server) is None or call.tool is None:

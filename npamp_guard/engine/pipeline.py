@@ -32,6 +32,7 @@ from npamp_guard.engine.request_state import RequestState, Show
 from npamp_guard.engine.rewrites import rewrite
 from npamp_guard.engine.tool_calls import ToolCalls
 from npamp_guard.engine.turn import Turn
+from npamp_guard.engine.users import Users, with_token_apart
 from npamp_guard.evidence import TraceParent
 from npamp_guard.state import Catalogue, StateUnavailable, Store
 
@@ -47,14 +48,16 @@ class Pipeline:
         reader: Reader,
         route: Route,
         memory: MemoryBudget,
+        users: Users,
     ) -> None:
         self._judge = judge
         self._memory = BodyMemory(memory, judge.limits.body_bytes)
         self._reader = reader
         self._route = route
+        self._users = users
         self._labels = ToolLabels(catalogue)
-        self._tool_calls = ToolCalls(judge, Offers(judge, catalogue, store), store)
-        self._intake = Intake(judge, self._labels, self._tool_calls, self._submit, self._memory)
+        self._tool_calls = ToolCalls(judge, Offers(judge, catalogue, store), store, users)
+        self._intake = Intake(judge, self._labels, self._tool_calls, users, self._submit, self._memory)
         self._held: dict[Hashable, asyncio.Task[Response]] = {}
 
     @property
@@ -71,6 +74,7 @@ class Pipeline:
 
         `problem` is one that the listener has already found.
         """
+        delivery = with_token_apart(delivery)
         if not delivery.agent:
             delivery = replace(delivery, agent=delivery.caller or self._judge.default_agent)
         is_ingress, reservation = self._judge.side is Side.INGRESS, self._memory.parsed.reserve()
@@ -189,7 +193,14 @@ class Pipeline:
     def _sent_call(self, request: RequestState, state: CallState) -> SentCall:
         turn = Turn(state, request.parsed.prompt, self._judge, self._tool_calls)
         return SentCall(
-            state, turn, request.delivery, self._judge, self._labels, self._submit, request.route.bridged
+            state,
+            turn,
+            self._users,
+            request.delivery,
+            self._judge,
+            self._labels,
+            self._submit,
+            request.route.bridged,
         )
 
     async def _send(
@@ -199,6 +210,10 @@ class Pipeline:
         if self._judge.exports_spans and not request.route.bridged:
             parent = (b"traceparent", permit.traceparent.encode())
             outgoing = replace(outgoing, headers=(*without(outgoing.headers, b"traceparent"), parent))
+        if request.route.bridged:
+            permit = replace(
+                permit, user=request.calls[0].call.user.id, user_token=request.delivery.user_token
+            )
         for state in request.calls:
             state.advance(Phase.SENT)
         request.drop_parsed_body()
@@ -234,6 +249,7 @@ class Pipeline:
         (state,) = request.calls
         if (await self._intake.label_from_server(state.call, request)).effect is Effect.DESTRUCTIVE:
             return False
+        await self._users.expect_repeat(state)
         await self._judge.issue_receipt(state, state.side)
         return True
 

@@ -49,12 +49,22 @@ def _server(call: Call) -> str:
 
 
 def same_side_queue(call: Call, fingerprint: str, side: Side, session: str) -> str:
-    return key("again", side, session, _server(call), fingerprint)
+    return _again(side, session, _server(call), fingerprint, call.user.name_in_app or call.user.id)
 
 
 def same_side_queues(call: Call, fingerprint: str, side: Side, session: str) -> list[str]:
-    """Where a receipt for this call may be: left by an earlier request, or by a model's reply."""
-    return [key("again", side, session, server, fingerprint) for server in (call.server, "")]
+    """Where a receipt for this call may be: left by an earlier request, or by a model's reply.
+
+    One user's receipt is never another's. The earlier sighting may have known less of its user, though.
+    """
+    users = dict.fromkeys((call.user.name_in_app or call.user.id, call.user.id, ""))
+    return [
+        _again(side, session, server, fingerprint, user) for user in users for server in (call.server, "")
+    ]
+
+
+def _again(side: Side, session: str, server: str, fingerprint: str, user: str) -> str:
+    return key("again", side, session, server, fingerprint, *filter(None, [user]))
 
 
 def cross_side_queue(call: Call, fingerprint: str, to: Side) -> str:

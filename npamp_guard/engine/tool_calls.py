@@ -13,6 +13,7 @@ from npamp_guard.engine.judge import Judge
 from npamp_guard.engine.offers import Offers
 from npamp_guard.engine.receipts import fingerprint_of
 from npamp_guard.engine.trace_context import TraceContext
+from npamp_guard.engine.users import Users
 from npamp_guard.evidence import TraceParent
 from npamp_guard.state import Store, key
 
@@ -30,7 +31,8 @@ class Sighting:
 
 
 class ToolCalls:
-    def __init__(self, judge: Judge, offers: Offers, store: Store) -> None:
+    def __init__(self, judge: Judge, offers: Offers, store: Store, users: Users) -> None:
+        self._users = users
         self._judge = judge
         self._offers = offers
         self._store = store
@@ -51,6 +53,7 @@ class ToolCalls:
         refusal = state.verdict if state.stops else None
         await self._keep_reason(state.session, asked.id, asked.name, refusal)
         if refusal is None and call.server:
+            await self._users.expect_repeat(state)
             await self._judge.issue_receipt(state, state.side)
             sighting = json.dumps([asked.id, asked.name, state.recorder.context.traceparent])
             await self._store.put_note(self._sighting_key(call), sighting, SIGHTING_SECONDS)

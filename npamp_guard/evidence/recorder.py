@@ -168,6 +168,7 @@ class Evidence:
         *,
         run_id: str | None = None,
         worker: int | None = None,
+        mask_user: Callable[[Any], Any] | None = None,
     ) -> None:
         path = settings.audit_path if worker is None else worker_log(settings.audit_path, worker)
         self._listeners: list[Callable[[Record], None]] = []
@@ -185,7 +186,7 @@ class Evidence:
         # After the exporter, which must get the log's first record too.
         self._log = AuditLog(path, identity, settings.limits.audit_file_bytes, self._announce)
         self.path = self._log.path
-        describe = Describer(scrub, settings.record.arguments, run_id)
+        describe = Describer(scrub, Scrubber(mask_user or mask), settings.record, run_id)
         self._with = _Instruments(self._log, scrub, describe, metrics)
 
     @property

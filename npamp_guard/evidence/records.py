@@ -3,10 +3,14 @@
 from operator import attrgetter
 from typing import Any, NamedTuple
 
+from cachetools import LRUCache
+
 from npamp_guard.core.calls import Call, Effect, EffectSource, Origin, Side, Uninspectable, Verdict
+from npamp_guard.core.user import User
 from npamp_guard.evidence import limits
 from npamp_guard.evidence.chain import Record, members
 from npamp_guard.evidence.scrub import Scrubber, TooLarge
+from npamp_guard.settings import model as settings
 
 _NAMES = ("agent", "method", "tool", "offered_as", "http_method", "caller", "callee", "model")
 _URLS = ("url", "server")
@@ -23,6 +27,7 @@ _ALL_BUT_THE_BODY = attrgetter(
     "uninspectable",
     "claimed",
     "unlabeled",
+    "user",
 )
 _ALL_OF_A_VERDICT = attrgetter("decision", "effect", "rule", "reason", "remedy", "approver")
 
@@ -41,11 +46,14 @@ def _described(fields: Record) -> Described:
 class Describer:
     """An app makes the same few calls again and again, so each is masked and serialised once."""
 
-    def __init__(self, scrub: Scrubber, record_arguments: bool, run_id: str | None) -> None:
+    def __init__(
+        self, scrub: Scrubber, scrub_user: Scrubber, record: settings.Record, run_id: str | None
+    ) -> None:
         self._scrub = scrub
-        self._record_arguments = record_arguments
+        self._scrub_user = scrub_user  # which leaves an e-mail address readable
+        self._record = record
         self._run = {"run": run_id} if run_id else {}
-        self._known: dict[tuple[Any, ...], Described] = {}
+        self._known: LRUCache[tuple[Any, ...], Described] = LRUCache(limits.CACHE_ENTRIES)
 
     def call(self, call: Call, side: Side, session: str) -> Described:
         has_arguments = call.arguments not in _NOTHING
@@ -54,16 +62,21 @@ class Describer:
             key, {"side": str(side), **self._call(call), "session": self._scrub.name(session), **self._run}
         )
         # Any other call's arguments may be a prompt: a model's, an agent's, or that of MCP sampling.
-        if not (self._record_arguments and has_arguments and call.tool is not None):
-            return known
+        if self._record.arguments and has_arguments and call.tool is not None:
+            known = self._including(known, "arguments", call.arguments, self._scrub)
+        if self._record.claims and call.user.verified:
+            known = self._including(known, "claims", call.user.claims, self._scrub_user)
+        return known
+
+    def _including(self, known: Described, omitted: str, value: Any, scrub: Scrubber) -> Described:
         try:
-            arguments = self._scrub.value(call.arguments)
+            masked = scrub.value(value)
         except TooLarge:
             return known
-        fields = known.fields | {"arguments": arguments}
-        fields["omitted"] = [name for name in fields["omitted"] if name != "arguments"]
-        if arguments != call.arguments:
-            fields["altered"] = [*fields.get("altered", ()), "arguments"]
+        fields = known.fields | {omitted: masked}
+        fields["omitted"] = [name for name in fields["omitted"] if name != omitted]
+        if masked != value:
+            fields["altered"] = [*fields.get("altered", ()), omitted]
         return _described(fields)
 
     def verdict(self, verdict: Verdict, policy_digest: str, enforced: bool) -> Described:
@@ -74,8 +87,6 @@ class Describer:
 
     def _remember(self, key: tuple[Any, ...], fields: Record) -> Described:
         described = _described(fields)
-        if len(self._known) >= limits.CACHE_ENTRIES:
-            self._known.clear()
         if len(str(key)) <= limits.TEXT_CHARS:
             self._known[key] = described
         return described
@@ -103,10 +114,22 @@ class Describer:
             fields["claimed"] = str(call.claimed)
         if call.unlabeled:
             fields["unlabeled"] = True
-        if altered:
+        fields |= self._user(call.user)
+        if altered := altered + ["user"] * (fields.get("user", "") != call.user.id):
             fields["altered"] = altered
-        if omitted := [name for name in ("arguments", "content") if getattr(call, name) not in _NOTHING]:
+        left_out = {"arguments": call.arguments, "content": call.content, "claims": call.user.claims}
+        if omitted := [name for name, value in left_out.items() if value not in _NOTHING]:
             fields["omitted"] = omitted
+        return fields
+
+    def _user(self, user: User) -> Record:
+        fields: Record = (
+            {"user": self._scrub_user.name(user.id), "user_verified": user.verified} if user.id else {}
+        )
+        if user.verified:
+            fields["user_issuer"] = self._scrub.name(user.issuer)
+        if user.token_problem:
+            fields["token_problem"] = user.token_problem
         return fields
 
     def _verdict(self, verdict: Verdict) -> Record:
@@ -145,6 +168,7 @@ def call_of(record: Record) -> Call:
         uninspectable=Uninspectable(record["blindness"]) if "blindness" in record else None,
         agent=record["agent"],
         caller=record.get("caller"),
+        user=User(record.get("user", ""), record.get("user_issuer", ""), record.get("claims", {})),
         callee=record.get("callee"),
         model=record.get("model"),
         claimed=Effect[record["claimed"].upper()] if "claimed" in record else None,

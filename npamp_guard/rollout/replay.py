@@ -15,6 +15,7 @@ _COUNTED_RULES = ("limits.", "spending.", "rates.", "incident.")
 _WHY_NOT = {
     "arguments": "its arguments are not in the log",
     "content": "its body is not in the log",
+    "claims": "its user's claims are not in the log; see `record.claims`",
     "url": "its query is masked in the log",
 }
 _MASKED = "a secret in its arguments is masked in the log"

@@ -11,7 +11,7 @@ from npamp_guard.core.memory import MemoryBudget
 from npamp_guard.engine.admission import Admission
 from npamp_guard.evidence import Evidence
 from npamp_guard.identity import identity_for
-from npamp_guard.policy import Concern, PolicyFile, find_policy, mask_secrets
+from npamp_guard.policy import Concern, PolicyFile, find_policy, mask_for_approver, mask_secrets
 from npamp_guard.service.chores import repeating
 from npamp_guard.service.policy_reload import PolicyReload
 from npamp_guard.service.services import Services
@@ -53,7 +53,14 @@ async def open_services(
     async with contextlib.AsyncExitStack() as stack:
         store = await open_store(settings)
         stack.push_async_callback(store.close)
-        evidence = Evidence(settings, identity_for(settings), mask_secrets, run_id=run_id, worker=worker)
+        evidence = Evidence(
+            settings,
+            identity_for(settings),
+            mask_secrets,
+            run_id=run_id,
+            worker=worker,
+            mask_user=mask_for_approver,
+        )
         stack.callback(evidence.close)
         admission = Admission(store, settings, note=evidence.note, mask=mask_secrets, terminate=terminate)
         stack.push_async_callback(admission.close)

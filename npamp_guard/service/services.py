@@ -4,10 +4,12 @@ from dataclasses import dataclass
 
 from npamp_guard.core.calls import Side
 from npamp_guard.core.memory import MemoryBudget
+from npamp_guard.core.messages import Hop
 from npamp_guard.core.permit import Route
 from npamp_guard.engine.admission import Admission
 from npamp_guard.engine.judge import Judge, default_agent
 from npamp_guard.engine.pipeline import Pipeline
+from npamp_guard.engine.users import Users, Verify
 from npamp_guard.evidence import Evidence
 from npamp_guard.policy import PolicyFile
 from npamp_guard.protocols.reader import HttpReader
@@ -39,4 +41,15 @@ class Services:
 
     def pipeline(self, side: Side, route: Route) -> Pipeline:
         reader = HttpReader(self.store, self.settings.limits, bridged=side is Side.EGRESS)
-        return Pipeline(self.judge(side), self.catalogue, self.store, reader, route, self.memory)
+        judge = self.judge(side)
+        verify = self._token_verifier(lambda delivery: pipeline.handle(delivery))
+        users = Users(side, self.store, judge.session_of, verify, self.settings.users.headers)
+        pipeline: Pipeline = Pipeline(judge, self.catalogue, self.store, reader, route, self.memory, users)
+        return pipeline
+
+    def _token_verifier(self, pipeline: Hop) -> Verify | None:
+        if not self.settings.users.issuers:
+            return None
+        from npamp_guard.service.issuers import token_verifier  # loads PyJWT and httpx
+
+        return token_verifier(self.settings, pipeline).verify

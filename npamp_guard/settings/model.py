@@ -17,6 +17,7 @@ from pydantic import (
 
 from npamp_guard.settings.app import ContainKey, HeldSecret
 from npamp_guard.settings.peers import AdmittedPeers, Backends, DialledPeers, LinkSettings
+from npamp_guard.settings.users import Users
 from npamp_guard.settings.values import Address, FilePath, HttpUrl, Listen, Secret, Section
 
 CONFIG_NAME = "npamp-guard.yaml"  # as `init` writes it
@@ -43,6 +44,7 @@ class Limits(Section):
 class Record(Section):
     arguments: bool = False  # in the audit log, with secrets masked
     content: bool = False  # in spans, likewise
+    claims: bool = False  # of a verified user's token, in the audit log
 
 
 class Price(Section):
@@ -159,6 +161,7 @@ class Settings(Section):
     agent: str | None = None  # for calls that bring no proxy credentials
     observe: bool = False
     webhook: HttpUrl | None = None
+    users: Users = Field(default_factory=Users)
     record: Record = Field(default_factory=Record)
     prices: dict[str, Price] = Field(default_factory=dict)
     limits: Limits = Field(default_factory=Limits)

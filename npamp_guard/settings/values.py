@@ -57,7 +57,7 @@ def _beside_the_file(path: Path, info: ValidationInfo) -> Path:
     return base / os.path.expanduser(path)
 
 
-def _http_url(value: str) -> str:
+def http_url(value: str) -> str:
     parts = urlsplit(value.strip())
     names_a_host = re.fullmatch(f"{_HOST}|[0-9a-f:.]*:[0-9a-f:.]*", parts.hostname or "")
     if parts.scheme not in ("http", "https") or not names_a_host or parts.port == 0:
@@ -68,7 +68,7 @@ def _http_url(value: str) -> str:
 Listen = Annotated[Address, PlainValidator(parse_address)]
 PublicKey = Annotated[bytes, PlainValidator(parse_public_key)]
 FilePath = Annotated[Path, AfterValidator(_beside_the_file)]
-HttpUrl = Annotated[str, AfterValidator(_http_url)]
+HttpUrl = Annotated[str, AfterValidator(http_url)]
 
 
 class Secret(Section):

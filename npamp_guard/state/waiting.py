@@ -46,6 +46,7 @@ class HeldCall:
     http_method: str = ""
     url: str = ""  # with its query, and secrets masked
     description: str = ""  # of the tool, in its server's or its app's words
+    user: str = ""  # after whether it is verified, so that no name can pass for that
 
 
 _NAMES = [field.name for field in fields(HeldCall)]

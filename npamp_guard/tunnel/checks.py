@@ -25,8 +25,12 @@ def pack_fields(fields: Headers) -> bytes:
     return _checked_block(block)
 
 
+def all_fields(block: bytes) -> Headers:
+    return tuple(_FIELD.findall(_checked_block(block)))
+
+
 def unpack_fields(block: bytes) -> Headers:
-    return end_to_end(_FIELD.findall(_checked_block(block)))
+    return end_to_end(all_fields(block))
 
 
 def checked_fields(fields: Headers) -> Headers:

@@ -125,10 +125,10 @@ class Dialogue:
         """The JSON that the app gets back."""
         return json.loads(await read_up_to((await self.request(body, target, **options)).body, 1 << 24))
 
-    async def app_connects(self):
+    async def app_connects(self, headers=()):
         """The app's end of an MCP WebSocket, and the server's."""
         self.server.will_answer(Response(101, socket=(far := ServerSocket(self.server))))
-        headers = ((b"sec-websocket-protocol", b"mcp"),)
+        headers = ((b"sec-websocket-protocol", b"mcp"), *headers)
         return (await self.request(method="GET", headers=headers, websocket=True)).socket, far
 
     async def held(self):

@@ -6,6 +6,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from npamp_guard.core.calls import Call, Effect, EffectSource, Origin, Protocol, Side, Uninspectable, Usage
+from npamp_guard.core.user import User
 from npamp_guard.evidence import Outcome, TraceParent, limits
 from npamp_guard.evidence.records import call_of
 from npamp_guard.evidence.scrub import without_credentials
@@ -91,12 +92,14 @@ def test_every_field_of_a_call_comes_back(opened):
         reaches=("https://hooks.example.com/x",),
         uninspectable=Uninspectable.WEBSOCKET,
         caller="laptop",
+        offered_as="mail_send",
         callee="billing",
         model="small",
         claimed=Effect.READ_ONLY,
         unlabeled=True,
+        user=User("ann", "https://issuer.example"),
     )
-    recorded = [field for field in fields(Call) if field.name != "description"]
+    recorded = [field for field in fields(Call) if field.name not in ("description", "size")]
     assert all(getattr(call, field.name) != field.default for field in recorded), "set the new field above"
     evidence = opened(**WITH_ARGUMENTS)
     record_call(evidence, tool_call("send"))  # A call that is nearly the same must not be taken for it.

@@ -74,3 +74,12 @@ def test_a_streaming_agent_goes_on_after_a_refusal(pair, lab):
     run = lab.maf(pair).agent(prompt, lab.model().url, mcp=server.url, stream=True)
     assert "Ship on Friday." in run.text and "Refused by npamp-guard" in run.text
     assert server.ran == ["read_note"]
+
+
+def test_a_users_name_and_token_reach_no_server(pair, lab):
+    server, headers = lab.raw(), {"baggage": "enduser.id=ann", "Npamp-User-Token": "a.b.c"}
+    with pair.client() as client:
+        assert client.get(server.origin, headers=headers).is_success
+    (seen,) = server.requests
+    assert not [name for name, _ in seen.headers if name.lower().startswith("npamp-user")]
+    assert [guard.decisions()[-1].get("user") for guard in (pair.ingress, pair.egress)].count("ann") == 1

@@ -51,6 +51,7 @@ class McpExchange(RpcExchange):
             protocol_version=header(self._request.headers, b"mcp-protocol-version") or None,
             traceparent=meta.get("traceparent"),
             tracestate=meta.get("tracestate"),
+            baggage=meta.get("baggage"),
         )
 
     def check_edit(self, request: Request, document: Any) -> None:

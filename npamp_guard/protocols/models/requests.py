@@ -4,11 +4,19 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from npamp_guard.core.calls import Call, Effect, EffectSource
+from npamp_guard.core.calls import MODEL_APIS, Call, Effect, EffectSource
 from npamp_guard.core.prompt import OfferedTool
+from npamp_guard.core.user import NOBODY, User, claimed_user
 from npamp_guard.formats.strict_json import require_exact_keys
 
 _TOOL_KEYS = ("type", "name", "function", "custom", "tools", "server_url")
+# Where a request names the end user: OpenAI's two fields, Azure OpenAI's, and Anthropic's.
+_USER_FIELDS = (
+    ("safety_identifier",),
+    ("user",),
+    ("user_security_context", "end_user_id"),
+    ("metadata", "user_id"),
+)
 
 
 def objects(value: Any) -> list[dict[str, Any]]:
@@ -48,6 +56,10 @@ def devui_entity(document: Any) -> str | None:
     return string_at(document, "metadata", "entity_id")
 
 
+def end_user(document: Any) -> User:
+    return next((claimed_user(name) for path in _USER_FIELDS if (name := string_at(document, *path))), NOBODY)
+
+
 def invocation(plain: Call, protocol: str, method: str, document: Any, **details: Any) -> Call:
     """Running an agent or a model is never less than a non-idempotent write (NPAMP-MAP-MSAGENTFW §5)."""
     return replace(
@@ -58,5 +70,6 @@ def invocation(plain: Call, protocol: str, method: str, document: Any, **details
         effect_source=EffectSource.INVOCATION,
         arguments=document,
         content=plain.content if document is None else document,
+        user=end_user(document) if protocol in MODEL_APIS and not plain.user.verified else plain.user,
         **details,
     )

@@ -18,7 +18,7 @@ from npamp_guard.settings.model import Limits
 from npamp_guard.tunnel import carriage, checks, rpc
 from npamp_guard.tunnel.channel import Channel
 from npamp_guard.tunnel.limits import MAX_TEXT, MAX_UNANSWERED
-from npamp_guard.tunnel.link import framing
+from npamp_guard.tunnel.link import framing, user_fields
 from npamp_guard.tunnel.link.credit import Window
 from npamp_guard.tunnel.link.link import Link, described
 from npamp_guard.tunnel.link.messages import (
@@ -137,7 +137,7 @@ class LinkRequester:
             request.host,
             request.port,
             request.target,
-            checks.pack_fields(request.headers),
+            checks.pack_fields(user_fields.with_user(delivery)),
             str(delivery.protocol),
             delivery.agent[:MAX_TEXT],
             delivery.traceparent[:MAX_TEXT],

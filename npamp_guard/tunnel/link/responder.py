@@ -5,7 +5,7 @@ from collections.abc import Callable
 from npamp_guard.core.calls import Protocol
 from npamp_guard.core.errors import NotDelivered
 from npamp_guard.core.memory import NoMemory
-from npamp_guard.core.messages import Delivery, Hop, Request
+from npamp_guard.core.messages import Delivery, Hop, Request, end_to_end
 from npamp_guard.npamp.bridge import http, jsonrpc, opaque
 from npamp_guard.npamp.bridge.envelope import MAX_FIELD, Frame, FrameType
 from npamp_guard.npamp.bridge.failures import Code
@@ -14,6 +14,7 @@ from npamp_guard.npamp.errors import Malformed
 from npamp_guard.tunnel import carriage, checks, rpc
 from npamp_guard.tunnel.channel import Channel
 from npamp_guard.tunnel.limits import MAX_TEXT
+from npamp_guard.tunnel.link import user_fields
 from npamp_guard.tunnel.link.answer import Answer, Conversations
 from npamp_guard.tunnel.link.link import Link
 from npamp_guard.tunnel.link.messages import (
@@ -147,13 +148,15 @@ class LinkResponder:
         if frame.type is FrameType.REQUEST and frame.correlation != opening.exchange:
             raise Malformed("the correlation id is not the exchange's")
         message = rpc.read(frame) if frame.protocol in JSON_RPC else None
+        fields = checks.all_fields(opening.fields)
+        user, user_token = user_fields.read(fields)
         request = Request(
             opening.method,
             opening.scheme,
             opening.host,
             opening.port,
             opening.target,
-            checks.unpack_fields(opening.fields),
+            end_to_end(fields),
             frame.message if message else _body(opening, frame),
             frame.protocol == ProtocolId.WEBSOCKET,
         )
@@ -166,6 +169,8 @@ class LinkResponder:
             self._link.channel.name,
             opening.traceparent[:MAX_TEXT],
             opening.tracestate[:MAX_TEXT],
+            user=user,
+            user_token=user_token,
         )
         return delivery, message
 
