@@ -28,6 +28,7 @@ bench: .venv/has-dev .venv-bench/has-fastmcp
 	$(BIN)/python -m benchmarks.audit
 	$(BIN)/python -m benchmarks.console
 	$(BIN)/python -m benchmarks.startup
+	$(BIN)/python -m benchmarks.containment
 
 # Optional installs. The tests that need one are skipped without it.
 released: build/released/has-source

@@ -1,7 +1,8 @@
 """The app of a run: what it is given, and how it is started, in a sandbox or not."""
 
 import contextlib
-from collections.abc import AsyncIterator, Mapping, Sequence
+import os
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -20,8 +21,8 @@ _LOOPBACK_WITHOUT_PROXY = dict.fromkeys(("no_proxy", "NO_PROXY"), "localhost,127
 @dataclass(frozen=True, slots=True)
 class App:
     command: Sequence[str]
-    inherited: Mapping[str, str]  # the environment, with placeholders for secrets
-    env_files: Mapping[str, bytes] = field(default_factory=dict)  # likewise, for a sandbox to show
+    without_secrets: Callable[[Mapping[str, str]], dict[str, str]] = dict  # an environment, with placeholders
+    env_files: Mapping[str, bytes] = field(default_factory=dict)  # with placeholders, for a sandbox to show
 
 
 @contextlib.asynccontextmanager
@@ -63,4 +64,4 @@ def _environment(app: App, guard: Guard, folder: Path, proxy_url: str, token: st
         observe=settings.observe,
         message_bytes=settings.limits.body_bytes,
     )
-    return install(run, app.inherited)
+    return install(run, app.without_secrets(os.environ))

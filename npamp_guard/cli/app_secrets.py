@@ -41,7 +41,7 @@ def with_secrets_held(
     env_files = secrets.env_files()
     for path in env_files if settings.contain is None else ():
         log.warning("The app can still read the secrets in %s. With --contain it sees placeholders.", path)
-    app = App(app.command, secrets.environment(app.inherited), env_files)
+    app = App(app.command, secrets.environment, env_files)
     return settings.model_copy(update={"secrets": secrets.held}), app
 
 

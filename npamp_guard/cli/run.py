@@ -1,5 +1,4 @@
 import logging
-import os
 import secrets
 from pathlib import Path
 from typing import Annotated
@@ -59,7 +58,7 @@ def command(
         settings, observe=observe, console=console, record_arguments=record_arguments
     )
     settings = with_containment(_for_one_run(settings, direct), contain, publish or (), share or ())
-    paired, to_run = config is None and not direct, App(app, os.environ)
+    paired, to_run = config is None and not direct, App(app)
     if secret or settings.secrets:
         from npamp_guard.cli.app_secrets import with_secrets_held  # not above: a plain run needs none of it
 

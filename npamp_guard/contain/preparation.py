@@ -52,8 +52,14 @@ def plan_for(settings: Settings, config: Path | None, policy: Policy, app: Workl
         replaced |= dict.fromkeys(
             map(os.path.realpath, filter(os.path.isfile, bundles)), Path(roots).read_bytes()
         )
+    section = None if settings.observe else policy.filesystem
     plan = plan_files(
-        policy, own, runtime, (settings.contain or Contain()).share, replaced | dict(app.replaced)
+        section,
+        policy.anchors,
+        own,
+        runtime,
+        (settings.contain or Contain()).share,
+        replaced | dict(app.replaced),
     )
     if plan.rules.denies_by_default and linux.landlock_version() < LANDLOCK_FILES:
         raise CannotContain(
@@ -80,7 +86,7 @@ def spec_for(settings: Settings, app: Workload, plan: FilePlan, temporary: str) 
     )
 
 
-def warnings_about(plan: FilePlan) -> Iterator[str]:
+def warnings_about(plan: FilePlan, settings: Settings) -> Iterator[str]:
     if linux.landlock_version() < LANDLOCK_UNIX_SOCKETS:
         yield "Before Linux 7.1 the host's Unix sockets cannot be told from the app's, so it can use none"
     if not plan.rules.is_complete:
@@ -88,10 +94,20 @@ def warnings_about(plan: FilePlan) -> Iterator[str]:
             "There are too many files to search them all for the Filesystem rules with wildcards. "
             "Name the folders that matter in rules of their own"
         )
-    if os.path.isfile(".env") and plan.hides(os.path.realpath(".env")):
+    for entry in _import_paths_with_project()[:1]:
+        yield (
+            f"The guard imports from {os.path.abspath(entry)}, where the app could leave code for it. "
+            "Start it as `npamp-guard`, from an installation of its own, with no such folder in $PYTHONPATH"
+        )
+    if not settings.secrets and os.path.isfile(".env") and plan.hides(os.path.realpath(".env")):
         yield "The policy hides .env. To let the app read it, name its keys with --secret or add --share .env"
 
 
 def stop_importing_from_project() -> None:
     """The guard imports some modules late, and the app could have put its own there by then."""
-    sys.path[:] = [entry for entry in sys.path if not holds_project(entry, os.getcwd())]
+    for entry in _import_paths_with_project():
+        sys.path.remove(entry)
+
+
+def _import_paths_with_project() -> list[str]:
+    return [entry for entry in sys.path if holds_project(entry, os.getcwd())]

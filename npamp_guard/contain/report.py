@@ -15,7 +15,7 @@ from npamp_guard.settings.model import Settings
 def on_this_machine(settings: Settings, config: Path | None, policy: Policy) -> tuple[list[str], list[str]]:
     """The report's lines, and the warnings that a run would give."""
     plan = preparation.plan_for(settings, config, policy, preparation.Workload((), os.environ, {}))
-    return list(_describe(plan)), list(preparation.warnings_about(plan))
+    return list(_describe(plan)), list(preparation.warnings_about(plan, settings))
 
 
 def _describe(plan: FilePlan) -> Iterator[str]:

@@ -48,20 +48,21 @@ async def contained(
     guard: GuardParts, app: Workload, launch: Callable[[list[str]], int]
 ) -> AsyncIterator[None]:
     """Enters once the app is running. `launch` starts a command as the guard's child, and gives its pid."""
-    settings = guard.settings
-    preparation.stop_importing_from_project()
+    settings, section = guard.settings, guard.settings.contain or Contain()
     async with contextlib.AsyncExitStack() as stack:
         published = [
             stack.enter_context(listener)
-            for port in dict.fromkeys((settings.contain or Contain()).publish)
+            for port in dict.fromkeys(section.publish)
             for listener in publishing.listeners_for(port)
         ]
         channel = stack.enter_context(contextlib.closing(Channel()))
         launcher = launch(channel.launcher_command)  # it starts up while the files are searched
         channel.launched()
         plan = preparation.plan_for(settings, guard.config, guard.judge.policy, app)
-        for warning in preparation.warnings_about(plan):
+        for warning in preparation.warnings_about(plan, settings):
             log.warning("%s.", warning)
+        preparation.stop_importing_from_project()
+        guard.judge.note("contained", published=list(section.publish), shared=list(map(str, section.share)))
         stack.enter_context(mount_points(plan.missing))
         temporary = stack.enter_context(
             tempfile.TemporaryDirectory(prefix="npamp-app-", ignore_cleanup_errors=True)

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import shutil
+import socket
 import sys
 import tempfile
 from pathlib import Path
@@ -19,6 +20,11 @@ IS_ROOT = os.geteuid() == 0
 needs_containment = pytest.mark.skipif(
     not shutil.which("nft", path="/usr/sbin:/sbin:/usr/bin"), reason="containment needs Linux and nftables"
 )
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
 
 
 class AppError(Exception):

@@ -217,6 +217,12 @@ def test_default_deny_closes_the_rest(limited, path):
     limited.fails(f"write('{path}')")
 
 
+def test_observing_enforces_no_rule_of_the_policy_and_still_hides_the_guard(new_project):
+    app = new_project(DEFAULT + DENY_RULES, FILES).probe("--contain", "--observe")
+    assert app("read('~/.ssh/id')") == "text" and app.project.records(kind="contained")
+    app.fails("read('.npamp-guard/mitmproxy-ca.pem')")
+
+
 def test_check_says_which_rules_the_kernel_enforces(new_project):
     report = new_project(DEFAULT + DENY_RULES, FILES).run("check", "--contain", "--share", "../.azure").stdout
     whole, _, rest = report.partition("Enforced by the kernel")[2].partition("Partly enforced by the kernel")

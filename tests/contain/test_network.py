@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import httpx
 import pytest
 
-from tests.contain.projects import needs_containment
+from tests.contain.projects import free_port, needs_containment
 from tests.harness import effects, wait_for
 
 pytestmark = needs_containment
@@ -37,11 +37,6 @@ class Greeter(socketserver.ThreadingTCPServer):
     def close(self):
         self.shutdown()
         self.server_close()
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 @pytest.fixture(scope="module")

@@ -111,6 +111,12 @@ class TestUnderRun:
         seen = world.server.requests[-1]
         assert (seen.target, seen.body) == (f"/v1/{PLACEHOLDER}", PLACEHOLDER.encode())
 
+    @pytest.mark.parametrize("body", ['{{"api_key": "{}"}}', "OPENAI_API_KEY={}", "Authorization: Bearer {}"])
+    def test_a_placeholder_is_not_taken_for_a_leaked_credential(self, world, body):
+        sent = body.format(PLACEHOLDER).encode()
+        get(world, f"{world.server.origin}/other?access_token={PLACEHOLDER}", body=sent)
+        assert world.server.requests[-1].body == sent
+
     def test_it_is_in_no_record_span_or_message(self, world):
         get(world, f"{world.server.origin}/v1/last?key={PLACEHOLDER}")
         assert world.app.finish() == 0

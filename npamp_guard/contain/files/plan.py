@@ -11,7 +11,8 @@ from npamp_guard.contain.files.rules import KernelRules
 from npamp_guard.contain.files.runtime import Runtime, guard_code
 from npamp_guard.contain.inside.spec import Grant, Mount, Right, View, is_within, parents
 from npamp_guard.core.errors import InputError
-from npamp_guard.policy import Policy
+from npamp_guard.policy.paths import Anchors
+from npamp_guard.policy.sections.filesystem import Filesystem
 
 _MAX_LINKS = 40  # as the kernel follows
 _TRANSPARENT = (View.READ_ONLY, View.NOT_EXECUTABLE)
@@ -34,7 +35,12 @@ class FilePlan:
 
 
 def plan_files(
-    policy: Policy, own: OwnFiles, runtime: Runtime, shares: Sequence[Path], replaced: Mapping[str, bytes]
+    section: Filesystem | None,
+    anchors: Anchors,
+    own: OwnFiles,
+    runtime: Runtime,
+    shares: Sequence[Path],
+    replaced: Mapping[str, bytes],
 ) -> FilePlan:
     """`replaced` gives the app other contents for some files, whatever the policy says of them."""
     project = os.getcwd()
@@ -44,7 +50,7 @@ def plan_files(
     if holder := next((path for path in hidden if is_within(project, path)), None):
         raise InputError(f"the app would run in {holder}, which is the guard's state; give `state` a folder")
     needed = {each for path in runtime.paths for each in (_link_itself(path), os.path.realpath(path))}
-    rules = KernelRules(policy.filesystem, policy.anchors, needed, shared)
+    rules = KernelRules(section, anchors, needed, shared)
 
     grants = [*rules.grants, *(Grant(path, Right.FILES | Right.RESOLVE_UNIX) for path in shared)]
     restrictions = [mount._replace(path=os.path.realpath(mount.path)) for mount in rules.mounts]
