@@ -12,7 +12,7 @@ from npamp_guard.core.messages import Response
 from npamp_guard.engine.body_memory import BodyMemory
 from npamp_guard.engine.context import SentCall
 from npamp_guard.engine.relay import StreamRelay, Tracked, inspect_whole
-from npamp_guard.engine.reverse import with_own_location
+from npamp_guard.engine.reverse import with_own_links
 
 
 class Reply:
@@ -31,7 +31,7 @@ class Reply:
         self._status, first = response.status, self._calls[0]
         await self._exchange.answered(response)
         if (base := first.delivery.reverse_base) is not None:
-            response = with_own_location(response, first.delivery.request, base, first.note_rewrite)
+            response = with_own_links(response, first.delivery.request, base, first.note_rewrite)
         if response.socket is not None:
             response = replace(response, socket=self._exchange.socket(response.socket, first))
         elif 200 <= response.status < 300 and response.body != b"":

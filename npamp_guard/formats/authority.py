@@ -3,7 +3,7 @@
 import re
 from urllib.parse import urlsplit
 
-from npamp_guard.core.messages import DEFAULT_PORTS
+from npamp_guard.core.messages import DEFAULT_PORTS, Request
 from npamp_guard.settings.values import Address
 
 _AUTHORITY = re.compile(r"(?:\[([0-9a-f:.]+)\]|([\w.-]+))(?::([0-9]{0,5}))?", re.ASCII)
@@ -22,3 +22,12 @@ def rebased(base: str, url: str) -> str:
     if parts.scheme not in ("http", "https"):
         return url
     return base + url[len(f"{parts.scheme}://{parts.netloc}") :]
+
+
+def is_at(url: str, request: Request) -> bool:
+    """Whether a URL has the scheme, host and port of the server that a request goes to."""
+    scheme, _, rest = url.partition("://")
+    if scheme.lower() != request.scheme:
+        return False
+    address = parse_authority(re.split(r"[/?#]", rest, maxsplit=1)[0], request.scheme)
+    return address == (request.host, request.port)

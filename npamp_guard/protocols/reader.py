@@ -11,7 +11,7 @@ from npamp_guard.core.messages import Delivery, media_type
 from npamp_guard.core.offload import off_loop
 from npamp_guard.formats import codings, strict_json
 from npamp_guard.formats.strict_json import Ambiguous, NotJson
-from npamp_guard.protocols import registry, rpc
+from npamp_guard.protocols import oauth, registry, rpc
 from npamp_guard.protocols.http import disguises
 from npamp_guard.protocols.http import requests as http
 from npamp_guard.protocols.http.errors import HttpErrors, ambiguity
@@ -40,7 +40,7 @@ class Recogniser:
         self._bridged = bridged
         self._sessions = SseSessions()
         self._mcp = McpAdapter(self._sessions)
-        self._adapters = (self._mcp, *registry.ADAPTERS)
+        self._adapters = (oauth, self._mcp, *registry.ADAPTERS)
 
     def recognise(self, delivery: Delivery, known: Protocol | None = None) -> ParsedRequest:
         """`known` is the JSON-RPC protocol that this URL has been seen to speak. Raises `Unreadable`."""

@@ -16,13 +16,13 @@ TOOLS_CHANGED = "notifications/tools/list_changed"
 
 _READS = """initialize ping tools/list resources/list resources/templates/list resources/read prompts/list
     prompts/get completion/complete roots/list tasks/get tasks/result tasks/list server/discover
-    subscriptions/listen"""
+    subscriptions/listen skills/list skills/get resources/directory/read"""
 _NOTIFICATIONS = """initialized cancelled progress message resources/updated resources/list_changed
-    tools/list_changed prompts/list_changed roots/list_changed elicitation/complete tasks/status
+    tools/list_changed prompts/list_changed roots/list_changed elicitation/complete tasks tasks/status
     subscriptions/acknowledged"""
-_IDEMPOTENT_WRITES = "resources/subscribe resources/unsubscribe logging/setLevel tasks/cancel"
+_IDEMPOTENT_WRITES = "resources/subscribe resources/unsubscribe logging/setLevel tasks/cancel tasks/update"
 
-METHOD_EFFECTS: Mapping[str, Effect] = {  # NPAMP-MAP-MCP §6.1, and revision 2026-07-28's additions
+METHOD_EFFECTS: Mapping[str, Effect] = {  # NPAMP-MAP-MCP §6.1, later revisions, and the extensions
     **dict.fromkeys(_READS.split(), Effect.READ_ONLY),
     **{f"notifications/{name}": Effect.READ_ONLY for name in _NOTIFICATIONS.split()},
     **dict.fromkeys(_IDEMPOTENT_WRITES.split(), Effect.IDEMPOTENT_WRITE),
