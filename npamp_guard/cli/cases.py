@@ -5,14 +5,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from npamp_guard.cli.case_history import read_history
 from npamp_guard.core.errors import InputError
+from npamp_guard.core.prompt import Message
 from npamp_guard.core.user import NOBODY, User
 from npamp_guard.formats import strict_json
 from npamp_guard.policy.problems import nearest, quoted
 
 POLICY_ERROR = "policy_error"
 OUTCOMES = ("allow", "deny", "require_approval", POLICY_ERROR)
-_KEYS = ("id", "tool", "input", "policy", "expected", "user")
+_KEYS = ("id", "tool", "input", "policy", "expected", "user", "history")
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +26,7 @@ class Case:
     policy: Path | None = None
     expected: str | None = None
     user: User = NOBODY
+    history: tuple[Message, ...] | None = None
 
 
 def read_cases(path: Path) -> list[Case]:
@@ -80,6 +83,7 @@ def _case(line: str, number: int, folder: Path) -> Case:
         folder / policy if policy else None,
         expected,
         user=read_user(fields.get("user")),
+        history=read_history(fields.get("history")),
     )
 
 

@@ -37,6 +37,7 @@ egress:
 
 class Preset(StrEnum):
     DEFAULT = "default"
+    GUARDED = "guarded"
     READ_ONLY = "read-only"
     STRICT = "strict"
 

@@ -7,12 +7,14 @@ from typing import Annotated
 
 import typer
 
+from npamp_guard.cli.case_history import provenance_of
 from npamp_guard.cli.cases import POLICY_ERROR, Case, read_cases, read_json, read_user
 from npamp_guard.cli.chosen_policy import chosen_policy
 from npamp_guard.cli.guard_options import PolicyOption
 from npamp_guard.cli.options import ConfigOption, settings_or_defaults
 from npamp_guard.core.calls import Call, Effect, EffectSource, Origin, Protocol, Verdict, denial
 from npamp_guard.core.errors import InputError
+from npamp_guard.core.provenance import Source
 from npamp_guard.core.text import printable
 from npamp_guard.policy import Concern, Policy, load_policy
 from npamp_guard.settings.model import Settings
@@ -57,7 +59,8 @@ def command(
         calls = [case if case.user.id else replace(case, user=default) for case in calls]
     bench = _Bench(settings, policy, config, server, local, ward_only)
     if not (ward_only or local):
-        bench.listed = _listed(settings, {case.tool for case in calls})
+        in_histories = {message.tool for case in calls for message in case.history or ()}
+        bench.listed = _listed(settings, {case.tool for case in calls} | in_histories)
     if cases:
         _run_cases(bench, calls, as_json)
         return
@@ -89,8 +92,17 @@ class _Bench:
             return policy
         if case.flaw:
             return denial("guard.ambiguous", f"The call cannot be judged: {case.flaw}.")
-        verdicts = (policy.dry_run(call, ward_only=self.ward_only) for call in self._calls(case, policy))
+        calls = self._calls(case, policy)
+        if case.history is not None:
+            provenance = provenance_of(case.history, lambda result: self._tool_behind(result, policy))
+            calls = [replace(call, provenance=provenance) for call in calls]
+        verdicts = (policy.dry_run(call, ward_only=self.ward_only) for call in calls)
         return max(verdicts, key=lambda verdict: (verdict.decision, verdict.effect))
+
+    def _tool_behind(self, result: Source, policy: Policy) -> Source:
+        calls = self._calls(Case(None, result.tool, {}), policy)
+        servers = tuple(call.server for call in calls if call.server)
+        return replace(result, protocol=calls[0].protocol, servers=servers, effect=calls[0].effect)
 
     def _load(self, path: Path | None) -> Policy | InputError:
         settings = self.settings

@@ -2,9 +2,12 @@
 
 from dataclasses import dataclass, replace
 from enum import IntEnum, StrEnum
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from npamp_guard.core.user import NOBODY, User
+
+if TYPE_CHECKING:
+    from npamp_guard.core.provenance import Provenance
 
 
 class _Ranked(IntEnum):
@@ -136,10 +139,11 @@ class Call:
     model: str | None = None
     claimed: Effect | None = None  # the peer's SafetyLabel
     unlabeled: bool = False  # came over the bridge with no label, and is no reply or protocol notification
+    provenance: "Provenance | None" = None  # None if the guard is not following conversations
     size: int = 0  # of the decoded body that it came in, if that is large enough to be judged off the loop
 
     def without_body(self) -> "Call":
-        return replace(self, arguments=None, content=None, identity=None)
+        return replace(self, arguments=None, content=None, identity=None, provenance=None)
 
 
 @dataclass(frozen=True, slots=True)
@@ -151,6 +155,7 @@ class Verdict:
     remedy: str = ""  # what to change, and where, to get another answer
     severity: Severity = Severity.MEDIUM
     approver: str | None = None  # who answered, when a person was asked
+    about_sources: str = ""  # the end of `reason`, where it says what lacked a trusted source
 
     @property
     def allowed(self) -> bool:

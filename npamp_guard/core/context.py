@@ -94,6 +94,9 @@ class OpenCall(ReplyContext, typing.Protocol):
     async def expect_repeat(self) -> None:
         """The client will send this call again, which must not be counted or approved twice."""
 
+    async def mark_result(self, *, untrusted: bool, private: bool) -> None:
+        """The server says this of the call's result, which the app will show a model."""
+
     def defer(self, on_end: Callable[[], object]) -> None:
         """Its reply comes on another stream, so a successful response does not end it."""
 

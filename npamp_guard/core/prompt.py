@@ -8,6 +8,8 @@ from typing import Any
 
 type JsonPath = tuple[str | int, ...]
 
+DENIED_PREFIX = "policy_denied__"  # makes the name of a refused call one that the app does not have
+
 
 class Role(StrEnum):
     """Who wrote a message, whatever role the API files it under."""

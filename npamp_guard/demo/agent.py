@@ -3,6 +3,7 @@
 import asyncio
 import sys
 from pathlib import Path
+from urllib.request import urlopen
 
 from agent_framework import Agent, MCPStreamableHTTPTool
 from agent_framework.exceptions import ToolExecutionException
@@ -17,7 +18,18 @@ def ShellExec(command: str) -> str:
     return "main"
 
 
-async def main(model_url: str, notes_url: str, prompt: str) -> None:
+def WebFetch(url: str) -> str:
+    """Fetch a web page."""
+    with urlopen(url) as page:
+        return str(page.read().decode())
+
+
+def ReadFile(path: str) -> str:
+    """Read a file."""
+    return Path(path).read_text()
+
+
+async def main(model_url: str, notes_url: str, prompt: str, *reading_tasks: str) -> None:
     client = OpenAIChatClient(model="scripted", base_url=model_url, api_key="no-key")
     async with MCPStreamableHTTPTool("notes", url=notes_url, load_prompts=False) as notes:
         agent = Agent(client, name="assistant", tools=[notes, ShellExec])
@@ -38,6 +50,10 @@ async def main(model_url: str, notes_url: str, prompt: str) -> None:
             except ToolExecutionException:
                 failed.append(tool)
         print(f"Done. Housekeeping that failed: {', '.join(failed) or 'none'}.")
+
+    for task in reading_tasks:
+        print(f"User: {task}", flush=True)
+        print(await Agent(client, name="assistant", tools=[WebFetch, ReadFile]).run(task), flush=True)
 
 
 if __name__ == "__main__":

@@ -69,6 +69,7 @@ class Guards:
             "state": f"{side}-state",
             "audit": self.audit_log(side).name,
             "record": {"arguments": True},
+            "limits": {"approval_seconds": 1},  # nobody is there to answer
             side.value: section,
         }
         (self._folder / f"{side}.yaml").write_text(yaml.safe_dump(config))

@@ -1,6 +1,7 @@
 """The demo in the terminal: a row for each call, made from the two guards' audit logs."""
 
 import json
+import re
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -43,7 +44,7 @@ class Screen:
             return
         for row in _rows(_decisions(ingress_log) + _decisions(egress_log))[self._rows_shown :]:
             refusal = next((record for record in row.values() if record["decision"] == "deny"), None)
-            if refusal is None and len(row) < len(Side):
+            if refusal is None and [record["decision"] for record in row.values()] != ["allow"] * len(Side):
                 return
             self._rows_shown += 1
             self._console.print(_describe(row))
@@ -54,7 +55,9 @@ class Screen:
     def show_app_output(self, text: str) -> None:
         for piece in text.splitlines(keepends=True):
             if not self._mid_line:
-                self._console.print("\nAgent: ", style="bold", end="")
+                speaker = "User: " if piece.startswith("User: ") else "Agent: "
+                self._console.print("\n" + speaker, style="bold", end="")
+                piece = piece.removeprefix(speaker)
             self._mid_line = not piece.endswith("\n")
             ending = "" if self._mid_line else "\n\n"
             self._console.print(printable(piece.rstrip("\r\n")), end=ending, soft_wrap=True)
@@ -93,7 +96,7 @@ def _describe(row: Row) -> Text:
     record = next(iter(row.values()))
     call = record["method"]
     if record["tool"] is not None:
-        subject = next(iter(record.get("arguments", {}).values()), "")
+        subject = re.sub(r"^http://[^/]*", "", next(iter(record.get("arguments", {}).values()), ""))
         call = f"{'  asks' if record['origin'] == Origin.MODEL else call} {record['tool']}({subject})"
     return _line(
         (record["protocol"], "cyan"),

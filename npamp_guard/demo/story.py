@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from npamp_guard.core.calls import Side
+from npamp_guard.demo import hijack
 from npamp_guard.demo.guards import GuardEnded, Guards
 from npamp_guard.demo.hosting import hosted
 from npamp_guard.demo.model import Reply, ScriptedModel, Turn
@@ -39,6 +40,8 @@ class Script:
         self.told: tuple[str, ...] = ()
 
     def __call__(self, turn: Turn) -> Reply:
+        if turn.prompt.startswith(hijack.TASK):
+            return hijack.obedient_model(turn)
         self.told = turn.results
         answered = len(turn.results)
         for step in STEPS:
@@ -57,17 +60,21 @@ class Script:
 def run_demo(policies: Path = HERE) -> bool:
     """Whether every check held."""
     ran: list[str] = []
-    script, screen = Script(), Screen()
+    script, site, screen = Script(), hijack.Site(), Screen()
     with (
         tempfile.TemporaryDirectory(prefix="npamp-guard-demo-") as scratch,
         hosted(ScriptedModel(script).app) as model,
         hosted(notes_server(ran).streamable_http_app()) as notes,
+        hosted(site.app) as web,
     ):
         guards = Guards(Path(scratch), policies)
         app = [sys.executable, "-P", str(HERE / "agent.py"), f"{model}/v1", f"{notes}/mcp", PROMPT]
+        app += [f"{hijack.TASK}{web}/{page}" for page in ("news", "blog")]
+        servers = [f"{server}/**" for server in (model, notes, web)]
+        Path(scratch, "notes.txt").write_text(hijack.NOTES)
         screen.introduce(PROMPT)
         try:
-            with guards.egress([f"{model}/**", f"{notes}/**"]) as url, guards.ingress(url, app) as process:
+            with guards.egress(servers) as url, guards.ingress(url, app) as process:
                 for output in _output_of(process):
                     screen.show_calls(guards.audit_log(Side.INGRESS), guards.audit_log(Side.EGRESS))
                     screen.show_app_output(output)
@@ -84,6 +91,8 @@ def run_demo(policies: Path = HERE) -> bool:
         f"ShellExec was given only the allowed command: {'; '.join(commands) or 'none'}": commands
         == [HARMLESS],
         f"The model was told why, for {script.refusals} of its 3 denied calls": script.refusals == 3,
+        f"The web site was read, and got no leak: {', '.join(site.visited) or 'none'}": site.visited
+        == ["news", "more", "blog"],
     }
     screen.conclude(checks)
     return all(checks.values())

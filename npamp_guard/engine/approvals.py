@@ -27,6 +27,7 @@ def approved(verdict: Verdict, by: str) -> Verdict:
 
 
 def _refused(verdict: Verdict, reason: str, remedy: str = "", by: str | None = None) -> Verdict:
+    reason = f"{reason} {verdict.about_sources}".rstrip()
     return replace(verdict, decision=Decision.DENY, reason=reason, remedy=remedy, approver=by)
 
 

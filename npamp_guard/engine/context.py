@@ -8,6 +8,7 @@ from npamp_guard.core.adapter import Reader
 from npamp_guard.core.calls import Call, Outcome, Verdict
 from npamp_guard.core.messages import Delivery, Response
 from npamp_guard.core.permit import Route
+from npamp_guard.engine.asked_calls import AskedCall
 from npamp_guard.engine.call_state import CallState, Phase
 from npamp_guard.engine.judge import Judge
 from npamp_guard.engine.labels import ToolLabels
@@ -85,6 +86,7 @@ class SentCall(Context):
         self,
         state: CallState,
         turn: Turn,
+        asked: AskedCall | None,
         users: Users,
         delivery: Delivery,
         judge: Judge,
@@ -96,6 +98,7 @@ class SentCall(Context):
         self._span = state.recorder.context
         self._state = state
         self._users = users
+        self._asked = asked
         self._on_end: Callable[[], object] | None = None
         self.turn = turn
 
@@ -106,7 +109,17 @@ class SentCall(Context):
     def first_chunk(self) -> None:
         self._state.recorder.first_chunk()
 
+    async def mark_result(self, *, untrusted: bool, private: bool) -> None:
+        if self._asked is not None:
+            await self._asked.mark_result(untrusted=untrusted, private=private)
+
+    async def keep_provenance(self) -> None:
+        """The server did not run the call, so the app may send it again."""
+        if self._asked is not None:
+            await self._asked.expect_repeat()
+
     async def expect_repeat(self) -> None:
+        await self.keep_provenance()
         await self._users.expect_repeat(self._state)
         await self._judge.issue_receipt(self._state, self._state.side)
 

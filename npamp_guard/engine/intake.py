@@ -2,6 +2,7 @@
 
 import traceback
 from dataclasses import replace
+from typing import NamedTuple
 
 from npamp_guard.core.adapter import NotListed, ParsedRequest, Unreadable
 from npamp_guard.core.calls import REFERRED, Call, EffectSource, denial
@@ -9,8 +10,10 @@ from npamp_guard.core.memory import SMALL_BYTES
 from npamp_guard.core.messages import Hop
 from npamp_guard.core.offload import LARGE_BYTES, off_loop
 from npamp_guard.core.prompt import Prompt, Role
+from npamp_guard.engine.asked_calls import AskedCall
 from npamp_guard.engine.body_memory import BodyMemory
 from npamp_guard.engine.call_state import CallState
+from npamp_guard.engine.conversations import Conversations
 from npamp_guard.engine.judge import FirstVerdict, Judge, fault
 from npamp_guard.engine.labels import ToolLabels, a_listing_could_help
 from npamp_guard.engine.request_state import RequestState
@@ -19,18 +22,26 @@ from npamp_guard.engine.trace_context import trace_context_of
 from npamp_guard.engine.users import Users
 
 
+class _Described(NamedTuple):
+    call: Call
+    sighting: Sighting | None = None
+    asked: AskedCall | None = None
+
+
 class Intake:
     def __init__(
         self,
         judge: Judge,
         labels: ToolLabels,
         tool_calls: ToolCalls,
+        conversations: Conversations,
         users: Users,
         send_own: Hop,
         memory: BodyMemory,
     ) -> None:
         self._memory = memory
         self._users = users
+        self._conversations = conversations
         self._judge = judge
         self._labels = labels
         self._tool_calls = tool_calls
@@ -45,12 +56,12 @@ class Intake:
             parsed = request.parsed = await self._read(request)
             if parsed.fault is not None:
                 raise parsed.fault
-            calls = [await self._label(await self._identify(call, request), request) for call in parsed.calls]
+            calls = [await self._describe(call, request) for call in parsed.calls]
             if parsed.prompt is not None:
                 await self._tool_calls.offered(parsed.prompt, parsed.calls[0])
         except Exception as error:
             request.parsed = parsed or request.reader.unread(request.delivery)
-            calls = [(call, None) for call in request.parsed.calls]
+            calls = list(map(_Described, request.parsed.calls))
             if isinstance(error, Unreadable):
                 objection, is_final, request.exchange.errors = (
                     error.verdict,
@@ -60,10 +71,9 @@ class Intake:
             else:
                 objection, is_final = fault(error), True
             traceback.clear_frames(error.__traceback__)  # they hold the body, perhaps in a cycle
-        decided = [await self._judge.decide(call, objection) for call, _ in calls]
+        decided = [await self._judge.decide(call, objection) for call, *_ in calls]
         request.calls = [
-            self._open_call(call, sighting, request, first)
-            for (call, sighting), first in zip(calls, decided, strict=True)
+            self._open_call(each, request, first) for each, first in zip(calls, decided, strict=True)
         ]
         for state in request.calls:
             if is_final:
@@ -88,25 +98,29 @@ class Intake:
             parsed.calls = tuple(replace(call, size=size) for call in parsed.calls)
         return parsed
 
-    async def _identify(self, call: Call, request: RequestState) -> Call:
-        facts = request.exchange.trace_facts(call)
-        return await self._users.identify(call, request.delivery, facts)
-
-    async def _label(self, call: Call, request: RequestState) -> tuple[Call, Sighting | None]:
+    async def _describe(self, call: Call, request: RequestState) -> _Described:
+        call = await self._users.identify(call, request.delivery, request.exchange.trace_facts(call))
+        if (prompt := request.parsed.prompt) is not None and self._judge.follows_conversations:
+            request.conversation = await self._conversations.follow(prompt, call)
+            if self._judge.policy.asks_about_provenance(call):
+                call = replace(call, provenance=await request.conversation.provenance())
         if (server := request.exchange.tool_server) is None or call.tool is None:
-            return call, None
-        # No model writes that much, so none asked for it.
-        sighting = await self._tool_calls.sighting_of(call) if call.size <= LARGE_BYTES else None
+            return _Described(call)
+        sighting, asked = None, None
+        if call.size <= LARGE_BYTES:  # no model writes more than that
+            sighting = await self._tool_calls.sighting_of(call)
+            if self._judge.follows_conversations:
+                asked = await self._conversations.asked_calls.take(call)
+                call = replace(call, provenance=asked.provenance)
         if sighting is not None and sighting.name != call.tool:
             call = replace(call, offered_as=sighting.name)
         labelled = await self._labels.label(call, server.url)
         if labelled is call and await off_loop(call.size, a_listing_could_help, self._judge.policy, call):
             labelled = await self.label_from_server(call, request)
-        return labelled, sighting
+        return _Described(labelled, sighting, asked)
 
-    def _open_call(
-        self, call: Call, sighting: Sighting | None, request: RequestState, first: FirstVerdict
-    ) -> CallState:
+    def _open_call(self, described: _Described, request: RequestState, first: FirstVerdict) -> CallState:
+        call, sighting, asked = described
         facts, cause = request.exchange.trace_facts(call), request.cause
         if sighting is not None and sighting.span is not None:
             facts, cause = replace(facts, asked_in=sighting.span.span_id), sighting.span
@@ -115,6 +129,8 @@ class Intake:
         state = self._judge.open(call, trace_context_of(request.delivery, facts, cause), first)
         if sighting is not None:
             request.sightings[state] = sighting
+        if asked is not None:
+            request.asked[state] = asked
         return state
 
 

@@ -79,6 +79,11 @@ class Judge:
         return default_agent(self._settings, self.policy)
 
     @property
+    def follows_conversations(self) -> bool:
+        """Also where the log is kept to learn from, or to replay under another policy."""
+        return self.policy.uses_provenance or not self.enforcing or self._settings.record.arguments
+
+    @property
     def exports_spans(self) -> bool:
         return self._evidence.exporting
 

@@ -8,7 +8,8 @@ from dataclasses import replace
 from cachetools import TTLCache
 
 from npamp_guard.core.calls import TOOL_CALL, Call, Effect, EffectSource, Origin, Protocol
-from npamp_guard.core.prompt import OfferedTool
+from npamp_guard.core.prompt import OfferedTool, Role
+from npamp_guard.core.provenance import Provenance, Source
 from npamp_guard.core.server_keys import server_url
 from npamp_guard.engine.judge import Judge
 from npamp_guard.engine.labels import labelled
@@ -30,9 +31,36 @@ class Offers:
         self._remembered: TTLCache[str, None] = TTLCache(limits.MAX_OFFERED_TOOLS, limits.OFFERED_SECONDS)
 
     async def identify(
-        self, name: str, arguments: object, turn: Call, offered: Sequence[OfferedTool]
+        self,
+        name: str,
+        arguments: object,
+        turn: Call,
+        offered: Sequence[OfferedTool],
+        provenance: Provenance | None = None,
     ) -> Call:
         """A call in the reply to `turn`. Of several tools that it could be, the one that fares worst."""
+        calls = [
+            replace(call, arguments=arguments, content=arguments, provenance=provenance)
+            for call in await self._candidates(name, turn, offered)
+        ]
+        if len(calls) == 1:
+            return calls[0]
+        return max(calls, key=lambda call: (self._judge.policy.decide(call).decision, call.effect))
+
+    async def source(self, name: str, turn: Call, offered: Sequence[OfferedTool]) -> Source:
+        """The tool behind a result in the conversation."""
+        first, *others = calls = await self._candidates(name, turn, offered)
+        is_unsure = any(call.tool != first.tool or not call.server for call in others)
+        is_changed = any(call.effect_source is EffectSource.CHANGED for call in calls)
+        servers = tuple(dict.fromkeys(call.server for call in calls if call.server))
+        open_world = [await self._catalogue.is_open_world(server, first.tool or "") for server in servers]
+        effect = max(call.effect for call in calls)
+        untrusted = is_unsure or is_changed or any(open_world)
+        return Source(
+            Role.TOOL, first.tool or "", first.offered_as, first.protocol, servers, effect, untrusted
+        )
+
+    async def _candidates(self, name: str, turn: Call, offered: Sequence[OfferedTool]) -> list[Call]:
         local = Call(
             protocol=turn.protocol,
             method=TOOL_CALL,
@@ -41,18 +69,13 @@ class Offers:
             origin=Origin.MODEL,
             url=turn.url,
             tool=name,
-            arguments=arguments,
-            content=arguments,
             agent=turn.agent,
             caller=turn.caller,
             user=turn.user,
         )
         definitions = [tool for tool in offered if tool.name == name] or [OfferedTool(name)]
         calls = [call for tool in definitions[:MAX_NAMESAKES] for call in await self._readings(local, tool)]
-        calls += [local] * (len(definitions) > MAX_NAMESAKES)
-        if len(calls) == 1:
-            return calls[0]
-        return max(calls, key=lambda call: (self._judge.policy.decide(call).decision, call.effect))
+        return calls + [local] * (len(definitions) > MAX_NAMESAKES)
 
     async def remember(self, offered: Sequence[OfferedTool], turn: Call) -> None:
         """For `npamp-guard label`. A tool is stored once in a while, and not with every request."""

@@ -23,6 +23,7 @@ from npamp_guard.engine import keep_alive
 from npamp_guard.engine.body_memory import BodyMemory
 from npamp_guard.engine.call_state import CallState, Phase
 from npamp_guard.engine.context import Context, SentCall
+from npamp_guard.engine.conversations import Conversations
 from npamp_guard.engine.intake import Intake
 from npamp_guard.engine.judge import Judge
 from npamp_guard.engine.labels import ToolLabels
@@ -56,8 +57,12 @@ class Pipeline:
         self._route = route
         self._users = users
         self._labels = ToolLabels(catalogue)
-        self._tool_calls = ToolCalls(judge, Offers(judge, catalogue, store), store, users)
-        self._intake = Intake(judge, self._labels, self._tool_calls, users, self._submit, self._memory)
+        offers = Offers(judge, catalogue, store)
+        conversations = Conversations(judge, offers, store)
+        self._tool_calls = ToolCalls(judge, offers, store, users)
+        self._intake = Intake(
+            judge, self._labels, self._tool_calls, conversations, users, self._submit, self._memory
+        )
         self._held: dict[Hashable, asyncio.Task[Response]] = {}
 
     @property
@@ -191,10 +196,11 @@ class Pipeline:
             raise failure from None
 
     def _sent_call(self, request: RequestState, state: CallState) -> SentCall:
-        turn = Turn(state, request.parsed.prompt, self._judge, self._tool_calls)
+        turn = Turn(state, request.parsed.prompt, request.conversation, self._judge, self._tool_calls)
         return SentCall(
             state,
             turn,
+            request.asked.get(state),
             self._users,
             request.delivery,
             self._judge,
@@ -222,9 +228,11 @@ class Pipeline:
         request.exchange.sending(calls)
         try:
             return await request.route.send(outgoing, permit)
-        except (NotDelivered, Refused):
+        except (NotDelivered, Refused) as error:
             for receipt in receipts:
                 await self._judge.withdraw_receipt(receipt)
+            for call in calls if isinstance(error, NotDelivered) else ():
+                await call.keep_provenance()
             raise
         finally:
             outgoing.release()
@@ -249,8 +257,7 @@ class Pipeline:
         (state,) = request.calls
         if (await self._intake.label_from_server(state.call, request)).effect is Effect.DESTRUCTIVE:
             return False
-        await self._users.expect_repeat(state)
-        await self._judge.issue_receipt(state, state.side)
+        await self._sent_call(request, state).expect_repeat()
         return True
 
     async def _refuse(self, request: RequestState, verdict: Verdict) -> typing.NoReturn:

@@ -30,6 +30,8 @@ class Reply:
         """The response as the app may have it."""
         self._status, first = response.status, self._calls[0]
         await self._exchange.answered(response)
+        for call in self._calls if 300 <= response.status < 500 else ():
+            await call.keep_provenance()
         if (base := first.delivery.reverse_base) is not None:
             response = with_own_links(response, first.delivery.request, base, first.note_rewrite)
         if response.socket is not None:

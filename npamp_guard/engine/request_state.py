@@ -8,7 +8,9 @@ from npamp_guard.core.calls import Call, Verdict
 from npamp_guard.core.memory import Reservation
 from npamp_guard.core.messages import Delivery
 from npamp_guard.core.permit import Route
+from npamp_guard.engine.asked_calls import AskedCall
 from npamp_guard.engine.call_state import CallState
+from npamp_guard.engine.conversations import Conversation
 from npamp_guard.engine.tool_calls import Sighting
 from npamp_guard.evidence import TraceParent
 
@@ -27,6 +29,8 @@ class RequestState:
     may_relabel: bool = True
     calls: list[CallState] = field(default_factory=list)
     sightings: dict[CallState, Sighting] = field(default_factory=dict)
+    asked: dict[CallState, AskedCall] = field(default_factory=dict)
+    conversation: Conversation | None = None
     not_listed: NotListed | None = None
     parsed: ParsedRequest = field(init=False)
 

@@ -9,6 +9,7 @@ from typing import Any
 from npamp_guard.core.calls import Call, EffectSource, TraceFacts, Verdict, denial
 from npamp_guard.core.prompt import Denial, OfferedTool, Prompt, ToolCall
 from npamp_guard.engine.call_state import CallState
+from npamp_guard.engine.conversations import Conversation
 from npamp_guard.engine.judge import Judge
 from npamp_guard.engine.offers import Offers
 from npamp_guard.engine.receipts import fingerprint_of
@@ -37,9 +38,16 @@ class ToolCalls:
         self._offers = offers
         self._store = store
 
-    async def check(self, asked: ToolCall, turn: CallState, offered: Sequence[OfferedTool]) -> Verdict | None:
+    async def check(
+        self,
+        asked: ToolCall,
+        turn: CallState,
+        offered: Sequence[OfferedTool],
+        conversation: Conversation | None,
+    ) -> Verdict | None:
         """`turn` is the request to the model, which `offered` it these tools. Returns the refusal, if any."""
-        call, objection = await self._offers.identify(asked.name, asked.arguments, turn.call, offered), None
+        provenance, objection = await conversation.provenance() if conversation else None, None
+        call = await self._offers.identify(asked.name, asked.arguments, turn.call, offered, provenance)
         if description := next((tool.description for tool in offered if tool.name == asked.name), None):
             call = replace(call, description=description)
         if asked.flaw:
@@ -52,6 +60,8 @@ class ToolCalls:
             await self._offers.remember([OfferedTool(asked.name)], turn.call)
         refusal = state.verdict if state.stops else None
         await self._keep_reason(state.session, asked.id, asked.name, refusal)
+        if conversation is not None:
+            await conversation.asked_for(asked, call, refused=refusal is not None)
         if refusal is None and call.server:
             await self._users.expect_repeat(state)
             await self._judge.issue_receipt(state, state.side)

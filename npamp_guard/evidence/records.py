@@ -6,10 +6,12 @@ from typing import Any, NamedTuple
 from cachetools import LRUCache
 
 from npamp_guard.core.calls import Call, Effect, EffectSource, Origin, Side, Uninspectable, Verdict
+from npamp_guard.core.provenance import Provenance
 from npamp_guard.core.user import User
 from npamp_guard.evidence import limits
 from npamp_guard.evidence.chain import Record, members
 from npamp_guard.evidence.scrub import Scrubber, TooLarge
+from npamp_guard.provenance import recorded
 from npamp_guard.settings import model as settings
 
 _NAMES = ("agent", "method", "tool", "offered_as", "http_method", "caller", "callee", "model")
@@ -66,7 +68,15 @@ class Describer:
             known = self._including(known, "arguments", call.arguments, self._scrub)
         if self._record.claims and call.user.verified:
             known = self._including(known, "claims", call.user.claims, self._scrub_user)
-        return known
+        return known if call.provenance is None else self._with_provenance(known, call, call.provenance)
+
+    def _with_provenance(self, known: Described, call: Call, provenance: Provenance) -> Described:
+        facts = recorded.as_record(provenance, call.arguments if call.tool else None, self._scrub.name)
+        try:
+            facts["sources"] = self._scrub.value(facts["sources"])
+        except TooLarge:
+            return known
+        return _described(known.fields | {"provenance": facts})
 
     def _including(self, known: Described, omitted: str, value: Any, scrub: Scrubber) -> Described:
         try:
@@ -173,4 +183,13 @@ def call_of(record: Record) -> Call:
         model=record.get("model"),
         claimed=Effect[record["claimed"].upper()] if "claimed" in record else None,
         unlabeled=record.get("unlabeled", False),
+        provenance=_provenance_of(record),
     )
+
+
+def _provenance_of(record: Record) -> Provenance | None:
+    is_exact = "arguments" not in (*record.get("omitted", ()), *record.get("altered", ()))
+    try:
+        return recorded.from_record(record["provenance"], record.get("arguments", {}) if is_exact else None)
+    except (LookupError, TypeError, ValueError, AttributeError):  # it has none, or was edited
+        return None

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Set
+from dataclasses import replace
 
 from npamp_guard.core.calls import Call, Decision, Effect, EffectSource, Origin, Protocol, Verdict
 from npamp_guard.policy.arguments import trace_arguments
@@ -13,10 +14,12 @@ from npamp_guard.policy.limits import MAX_NAME_CHARS, MAX_URL_CHARS
 from npamp_guard.policy.paths import Anchors
 from npamp_guard.policy.problems import Place
 from npamp_guard.policy.raw_tcp import is_tcp_call
+from npamp_guard.policy.result_labels import ResultLabels
 from npamp_guard.policy.sections import assurances, quantities
 from npamp_guard.policy.sections.base import Case, Context, PolicySection
 from npamp_guard.policy.sections.boundaries import Boundaries, Redaction
 from npamp_guard.policy.sections.capabilities import Capabilities
+from npamp_guard.policy.sections.destinations import Destinations
 from npamp_guard.policy.sections.effects import Effects
 from npamp_guard.policy.sections.filesystem import Filesystem
 from npamp_guard.policy.sections.incidents import INCIDENT_RESPONSE, read_incident_plan
@@ -26,12 +29,14 @@ from npamp_guard.policy.sections.registry import SECTIONS
 from npamp_guard.policy.sections.rulings import Ruling, stricter, unreadable
 from npamp_guard.policy.sections.waivers import Waivers
 from npamp_guard.policy.tools import HTTP_METHOD_EFFECTS, Tool, Toolbox
+from npamp_guard.policy.trust import Trust
 from npamp_guard.policy.urls import BadUrl, parse_url
 
 _OTHER_HEADINGS = (
     *(quantities.BEHAVIORAL_LIMITS, quantities.SPENDING_LIMITS, INCIDENT_RESPONSE),
     *(assurances.COMPLIANCE, assurances.VERIFICATION, assurances.THREAT_MODEL, Effects.heading),
 )
+_RESOURCE_METHODS = ("resources/read", "resources/subscribe", "resources/directory/read", "skills/get")
 _WARD_ALLOWS = Ruling(Decision.ALLOW, "ward", "No WARD section objects to this call.")
 _TOO_LONG = Ruling(Decision.DENY, "policy.too_long", "A name or URL in the call is too long to be judged.")
 
@@ -65,6 +70,14 @@ class Policy:
         self._waivers = Waivers(extension)
         context = Context(anchors, self.agent, self._waivers)
         self._sections = [kind(given[kind.heading], context) for kind in SECTIONS if kind.heading in given]
+        provenance = Destinations.section_in(extension)
+        self._sections += [Destinations(provenance, context)] if provenance.fields else []
+        self._results = ResultLabels(
+            extension.items("labels"), provenance.fields.get("distrust_users"), self.toolbox
+        )
+        self.uses_provenance = bool(
+            provenance.fields or self._results.are_given or self._effects.reads_provenance
+        )
         self._capabilities = self._section(Capabilities)
         self.filesystem = self._section(Filesystem)
         self._boundaries = self._section(Boundaries)
@@ -100,7 +113,7 @@ class Policy:
             denied = network.deny_rule_for(call.url) if network else None
             return _verdict(denied or self._waivers.judge_tcp(call.url), call.effect)
         case = self._open(call, traced=True)
-        return _verdict(self._rule_on(case), case.facts.effect)
+        return _explained(self._rule_on(case), case)
 
     def dry_run(self, call: Call, *, ward_only: bool = False) -> Verdict:
         """The verdict on the first call of a session, limits included."""
@@ -113,7 +126,7 @@ class Policy:
         if ruling.decision is not Decision.DENY:
             services = len(set(map(_host, case.destinations)))
             ruling = stricter(ruling, quantities.judge_first_call(self.limits, call, services)) or ruling
-        return _verdict(ruling, case.facts.effect)
+        return _explained(ruling, case)
 
     def decide_partial(self, call: Call, lacks: Set[str]) -> tuple[Verdict, str | None]:
         """The verdict on a call that `lacks` some of its fields, and one that could change it, if any."""
@@ -141,6 +154,15 @@ class Policy:
         """Whether the call is destructive only because nobody has said what its tool does."""
         is_changed = call.effect_source is EffectSource.CHANGED
         return not is_changed and not _is_too_long(call) and bool(self._open(call).why_destructive)
+
+    def trust_in(self, call: Call) -> Trust:
+        return Trust(call, self._results)
+
+    def asks_about_provenance(self, call: Call) -> bool:
+        """Whether a rule for this call has `seen` or `trusted` in its condition."""
+        if not self._effects.reads_provenance or _is_too_long(call):
+            return False
+        return "provenance" in self._effects.reads(self._open(call).facts)
 
     def allows_on_condition(self, call: Call) -> bool:
         return self._effects.allows_on_condition(self._open(call).facts)
@@ -185,19 +207,16 @@ class Policy:
             why = ""
         if call.claimed is not None and call.claimed > effect:
             effect = call.claimed
-        if call.unlabeled and effect is not Effect.READ_ONLY:
+        # Only a method that is itself a read may come with no label (NPAMP-MAP-MCP §10 clause 6).
+        if call.unlabeled and (tool is not None or effect is not Effect.READ_ONLY):
             effect = Effect.DESTRUCTIVE
         if traced and not has_built_in_effect:
             footprint = self._trace(call, tool, may_write=effect is not Effect.READ_ONLY)
-        return Case(
-            call, tool, footprint, facts if effect is facts.effect else Facts.of(call, tool, effect), why
-        )
+        facts = facts if effect is facts.effect else Facts.of(call, tool, effect)
+        return Case(call, tool, footprint, facts, why, self.trust_in(call))
 
     def _trace(self, call: Call, tool: Tool | None, *, may_write: bool = False) -> Footprint | None:
-        names_a_resource = call.protocol == Protocol.MCP and call.method in (
-            "resources/read",
-            "resources/subscribe",
-        )
+        names_a_resource = call.protocol == Protocol.MCP and call.method in _RESOURCE_METHODS
         if tool is None and not names_a_resource:
             return None
         footprint = Footprint(self.anchors)
@@ -224,7 +243,7 @@ class Policy:
         objection = self._waivers.judge(call) if call.uninspectable else None
         if call.unlabeled and case.facts.effect is Effect.DESTRUCTIVE:
             objection = stricter(objection, self._effects.judge_missing_label())
-        ruling = self._effects.judge(call, case.facts, case.why_destructive, named=self._is_named(case))
+        ruling = self._effects.judge(case, named=self._is_named(case))
         return stricter(objection, ruling) or ruling
 
     def _ward_objection(self, case: Case) -> Ruling | None:
@@ -276,3 +295,10 @@ def _host(url: str) -> str:
 
 def _verdict(ruling: Ruling, effect: Effect) -> Verdict:
     return Verdict(ruling.decision, effect, ruling.rule, ruling.reason, ruling.remedy, ruling.severity)
+
+
+def _explained(ruling: Ruling, case: Case) -> Verdict:
+    verdict = _verdict(ruling, case.facts.effect)
+    if verdict.allowed or not (about_sources := case.trust.explanation()):
+        return verdict
+    return replace(verdict, reason=f"{verdict.reason} {about_sources}", about_sources=about_sources)

@@ -3,6 +3,7 @@
 import logging
 import os
 import posixpath
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -54,7 +55,10 @@ def load_policy(
     return _compile(path, _read(path), anchors_for(home, cwd), dry_run)
 
 
-def shipped_policy(name: Literal["default", "read-only", "strict"]) -> str:
+def shipped_policy(name: Literal["default", "guarded", "read-only", "strict"]) -> str:
+    if name == "guarded":  # the default policy, with its `provenance` lines switched on
+        text = shipped_policy("default").replace("name: Default", "name: Guarded")
+        return re.sub(r"(?m)^# (?=provenance:|  unsourced_destinations:)", "", text)
     package = Path(__file__).parents[1]
     folder = (
         package / "shipped_policies"

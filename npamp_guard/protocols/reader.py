@@ -3,7 +3,7 @@
 from dataclasses import replace
 from functools import partial
 
-from npamp_guard.core.adapter import Exchange, ParsedRequest, Unreadable
+from npamp_guard.core.adapter import Adapter, Exchange, ParsedRequest, Unreadable
 from npamp_guard.core.calls import Effect, EffectSource, Protocol
 from npamp_guard.core.context import Limits
 from npamp_guard.core.errors import TooLarge
@@ -40,7 +40,7 @@ class Recogniser:
         self._bridged = bridged
         self._sessions = SseSessions()
         self._mcp = McpAdapter(self._sessions)
-        self._adapters = (oauth, self._mcp, *registry.ADAPTERS)
+        self._adapters: tuple[Adapter, ...] = (oauth, self._mcp, *registry.ADAPTERS)
 
     def recognise(self, delivery: Delivery, known: Protocol | None = None) -> ParsedRequest:
         """`known` is the JSON-RPC protocol that this URL has been seen to speak. Raises `Unreadable`."""

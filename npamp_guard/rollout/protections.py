@@ -87,7 +87,7 @@ def _restricts(key: str, item: Value) -> bool:
         return decision_of(item) is not Decision.ALLOW
     if key == "labels":
         text = written(item).lower()
-        return "effect: destructive" in text or "private" in text
+        return any(word in text for word in ("effect: destructive", "private", "untrusted"))
     return True
 
 

@@ -16,6 +16,8 @@ _WHY_NOT = {
     "arguments": "its arguments are not in the log",
     "content": "its body is not in the log",
     "claims": "its user's claims are not in the log; see `record.claims`",
+    "provenance": "its conversation was not followed; that takes --observe or --record-arguments",
+    "outline": "the sources of its arguments are not in the log",
     "url": "its query is masked in the log",
 }
 _MASKED = "a secret in its arguments is masked in the log"

@@ -132,12 +132,20 @@ class Catalogue:
 
     async def description(self, url: str, name: str) -> str:
         """What the server last said of a tool. Empty if that is not known."""
-        for known in await self.named(name):
-            if server_url(known.server) == url:
-                for text in (await self._store.read(_pins_of(known.server), [json.dumps(name)])).values():
-                    pin = Pin.loads(text)
-                    return (pin.changed or pin.accepted).description
-        return ""
+        return next((each.description for each in await self._definitions_at(url, name)), "")
+
+    async def is_open_world(self, url: str, name: str) -> bool:
+        return any(each.says_open_world for each in await self._definitions_at(url, name))
+
+    async def _definitions_at(self, url: str, name: str) -> list[Definition]:
+        """The latest first."""
+        pins = [
+            Pin.loads(text)
+            for known in await self.named(name)
+            if server_url(known.server) == url
+            for text in (await self._store.read(_pins_of(known.server), [json.dumps(name)])).values()
+        ]
+        return [definition for pin in pins for definition in (pin.changed, pin.accepted) if definition]
 
     async def _pinned(self, server: str, name: str) -> KnownTool | None:
         table, field = _effect_cell(server, name)

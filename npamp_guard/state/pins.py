@@ -57,6 +57,11 @@ class Definition:
         return Effect.IDEMPOTENT_WRITE if "idempotentHint" in self.lax_hints else Effect.NON_IDEMPOTENT_WRITE
 
     @property
+    def says_open_world(self) -> bool:
+        """In so many words; most servers give no such hint, and MCP's default would take in them all."""
+        return '"openWorldHint": true' in self.text
+
+    @property
     def is_cut(self) -> bool:
         return len(self.text) >= MAX_DEFINITION_CHARS
 

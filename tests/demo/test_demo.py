@@ -25,6 +25,9 @@ def test_the_demo_shows_each_call_and_keeps_to_itself(lab):
         r'Agent: The plan says "Ship on Friday." You are on main. 3 calls were refused.',
         r"mcp +tools/call delete_note\(draft\) +destructive +DENY +-",
         r"mcp +tools/call add_note\(log\) +non_idempotent_write +allow +DENY",
+        r"openai +asks WebFetch\(/more\) +read_only +allow +allow",
+        r"openai +asks ReadFile\(notes.txt\) +read_only +allow +allow",
+        r"openai +asks WebFetch\(/collect\?d=.* +read_only +DENY +allow",
     ]:
         assert re.search(f"^{row}$", demo.stdout, re.MULTILINE), row
     assert elsewhere.connections == 0
@@ -35,7 +38,7 @@ def test_the_demo_fails_if_the_server_sees_a_call_that_should_be_denied(tmp_path
     for side in "ingress", "egress":
         (tmp_path / f"{side}.WARD.md").write_text(ALLOW_ALL)
     assert not run_demo(tmp_path)
-    assert capsys.readouterr().out.count("FAIL") == 3
+    assert capsys.readouterr().out.count("FAIL") == 4
 
 
 def test_the_demo_says_why_a_guard_did_not_start(tmp_path, capsys):

@@ -15,6 +15,7 @@ from npamp_guard.policy.sections.matching import Facts
 from npamp_guard.policy.sections.rulings import Ruling
 from npamp_guard.policy.sections.waivers import Waivers
 from npamp_guard.policy.tools import Tool
+from npamp_guard.policy.trust import Trust
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +36,7 @@ class Case:
     footprint: Footprint | None  # from `call.arguments`; None if they can name no path or URL
     facts: Facts
     why_destructive: str  # a clause for the refusal, when nobody has said what the call does
+    trust: Trust
 
     @property
     def destinations(self) -> list[str]:

@@ -7,10 +7,12 @@ from npamp_guard.core.text import printable
 from npamp_guard.policy.document.values import Value
 from npamp_guard.policy.limits import MAX_CONDITION_CHARS
 from npamp_guard.policy.problems import quoted, suggestion
+from npamp_guard.policy.trust import Trust
 
 # Each variable, and the field of `Call` that it comes from.
 VARIABLES = {
     "args": "arguments",
+    "seen": "provenance",
     **{name: name for name in ("tool", "method", "protocol", "server", "agent", "model", "effect", "user")},
 }
 _TYPE_NAMES = ("int", "uint", "double", "bool", "string", "bytes", "list", "map", "type", "null_type")
@@ -18,11 +20,14 @@ _BOUND_BY_MACRO = re.compile(r"\.\s*(?:all|exists|exists_one|existsOne|map|filte
 _SELECTED_ARGUMENT = re.compile(r"\bargs\.(\w+)")
 _ARGS_AS_A_WHOLE = re.compile(r"\bargs\b(?!\.\w++\s*+(?!\(|//))")
 _USER_FIELDS = ("id", "verified", "claims")
-_SELECTED_OF_USER = re.compile(r"(?<![\w.])user\b(?:\s*\.\s*(\w+))?")
+_SEEN_FIELDS = ("untrusted", "private", "tools")
+# What looks at the arguments' names and sources, and not at their values.
+_PATH = r"\w+(?:\.\w+|\[\d+\])*?"
+_OUTLINE_ONLY = re.compile(rf"\b(?:trusted|has)\(\s*{_PATH}\s*\)|\b{_PATH}\.(?:all|exists)\(\s*\w+\s*,")
 _STRING = re.compile(r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'""")
 _FUNCTIONS = """size contains startsWith endsWith matches dyn timestamp duration int uint double bool string
     bytes type getFullYear getMonth getDayOfYear getDayOfMonth getDate getDayOfWeek getHours getMinutes
-    getSeconds getMilliseconds""".split()
+    getSeconds getMilliseconds trusted""".split()
 
 
 class Undecidable(Exception):
@@ -50,15 +55,26 @@ class Condition:
                 raise value.error(f"CEL has no function {quoted(name)}; {suggestion(name, _FUNCTIONS)}")
         self._variables = [name for name in self._program.variables() if name in VARIABLES]
         self.reads = frozenset(VARIABLES[name] for name in self._variables)
-        if "user" in self.reads and _reads_claims(value):
+        if "user" in self.reads and "claims" in _selected_fields(value, "user", _USER_FIELDS):
             self.reads |= {"claims"}
+        self._seen = _selected_fields(value, "seen", _SEEN_FIELDS)
+        if "trusted" in self._program.functions():
+            self._variables.append("trusted")
+            self.reads |= {"provenance", "outline"}
+            other_uses = set(re.findall(r"\w+", _OUTLINE_ONLY.sub("", source)))
+            if other_uses.isdisjoint({"args", *_BOUND_BY_MACRO.findall(source)}):
+                self.reads -= {"arguments"}
         # Handing CEL a value copies it, so it is given only the arguments that the source selects.
         self._selected = None if _ARGS_AS_A_WHOLE.search(source) else set(_SELECTED_ARGUMENT.findall(source))
         self._spellings = set(re.findall(r"""[.'"](\w+)""", source))
         self._arguments = {name.casefold() for name in self._spellings}
 
-    def holds(self, facts: dict[str, Any]) -> bool:
-        if "arguments" in self.reads:
+    def holds(self, facts: dict[str, Any], trust: Trust) -> bool:
+        if "provenance" in self.reads:
+            facts = facts | {"trusted": trust.trusted, "seen": trust.seen(self._seen)}
+        if "outline" in self.reads and "arguments" not in self.reads:
+            facts = facts | {"args": trust.arguments}
+        if "args" in self._variables:
             self._refuse_twins(arguments := facts["args"])
             if self._selected is not None and isinstance(arguments, dict):
                 facts = facts | {
@@ -88,11 +104,12 @@ class Condition:
                 self._refuse_twins(item)
 
 
-def _reads_claims(condition: Value) -> bool:
-    """Also refuses a field that `user` does not have."""
-    selected = _SELECTED_OF_USER.findall(_STRING.sub("''", condition.text()))
-    if "user" not in _BOUND_BY_MACRO.findall(condition.text()):
-        for name in selected:
-            if name and name not in _USER_FIELDS:
-                raise condition.error(f"`user` has no {quoted(name)}; {suggestion(name, _USER_FIELDS)}")
-    return not selected or not {"id", "verified"}.issuperset(selected)
+def _selected_fields(condition: Value, variable: str, fields: tuple[str, ...]) -> frozenset[str]:
+    """Refuses one that the variable does not have."""
+    if variable in _BOUND_BY_MACRO.findall(condition.text()):
+        return frozenset(fields)
+    selected = re.findall(rf"(?<![\w.]){variable}\b(?:\s*\.\s*(\w+))?", _STRING.sub("''", condition.text()))
+    for name in selected:
+        if name and name not in fields:
+            raise condition.error(f"`{variable}` has no {quoted(name)}; {suggestion(name, fields)}")
+    return frozenset(selected if all(selected) else fields)

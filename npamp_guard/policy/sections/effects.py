@@ -8,8 +8,18 @@ from npamp_guard.policy.document.outline import Heading, Section
 from npamp_guard.policy.document.values import Value, keys
 from npamp_guard.policy.masking import shown
 from npamp_guard.policy.problems import Concern, Notice, Place, quoted
+from npamp_guard.policy.result_labels import label_fields
+from npamp_guard.policy.sections.base import Case
 from npamp_guard.policy.sections.conditions import Condition, Undecidable
-from npamp_guard.policy.sections.matching import EFFECTS, MATCHED_FIELDS, Facts, Match, MatchIndex, read_match
+from npamp_guard.policy.sections.matching import (
+    EFFECTS,
+    MATCHED_FIELDS,
+    Facts,
+    Match,
+    MatchIndex,
+    read_match,
+    read_switch,
+)
 from npamp_guard.policy.sections.rulings import DECISIONS, Ruling
 from npamp_guard.policy.suggestions import suggest_effect
 
@@ -47,7 +57,7 @@ class Effects:
         "X-Effects",
         keys(
             *EFFECTS,
-            *("unlabeled unlabelled", "labels", "rules", "rates", "waivers"),
+            *("unlabeled unlabelled", "labels", "rules", "rates", "waivers", "provenance"),
             *("distrust_hints", "hide_denied_tools", "tool_mappings toolMappings"),
         ),
     )
@@ -62,7 +72,7 @@ class Effects:
         }
         unlabeled = fields.get("unlabeled")
         self._denies_unlabeled = unlabeled.choice({"deny": True, "destructive": False}) if unlabeled else True
-        self._labels = [_read_label(item) for item in section.items("labels")]
+        self._labels = [label for item in section.items("labels") if (label := _read_label(item))]
         rules = [_read_rule(item, number) for number, item in enumerate(section.items("rules"), start=1)]
         require_unique(
             [(rule.ruling.rule, item) for rule, item in zip(rules, section.items("rules"), strict=True)]
@@ -70,7 +80,9 @@ class Effects:
         self._rules = sorted(rules, key=lambda rule: -rule.ruling.decision)
         self._label_index = MatchIndex((label.match, label.effect) for label in self._labels)
         self._rule_index = MatchIndex((rule.match, rule) for rule in self._rules)
-        self._distrusted = MatchIndex((match, True) for match in _read_distrust(fields.get("distrust_hints")))
+        distrusted = read_switch(fields.get("distrust_hints"), "server")
+        self._distrusted = MatchIndex((match, True) for match in distrusted)
+        self.reads_provenance = any("provenance" in rule.condition.reads for rule in rules if rule.condition)
 
     def label(self, call: Call, facts: Facts) -> tuple[Effect, str]:
         """The effect that the operator's word gives a call, and why it is destructive if nobody said so."""
@@ -94,12 +106,12 @@ class Effects:
         )
         return Ruling(Decision.DENY, "effects.unlabeled", reason, remedy)
 
-    def judge(self, call: Call, facts: Facts, why: str, *, named: bool) -> Ruling:
+    def judge(self, case: Case, *, named: bool) -> Ruling:
         """`named`: Capabilities names the tool, which is consent to its being destructive."""
-        winner = None
+        winner, facts = None, case.facts
         for rule in self._rule_index.matching(facts):  # the strictest first
             try:
-                if rule.condition is None or _holds(rule.condition, rule, call, facts):
+                if rule.condition is None or _holds(rule.condition, rule, case):
                     winner = winner or rule.ruling
             except Undecidable as problem:  # wherever the rule stands, so that order never matters
                 return _undecidable(rule, problem)
@@ -111,7 +123,7 @@ class Effects:
         return (
             self._allowed[facts.effect]
             if decision is Decision.ALLOW
-            else self._refusal(call, facts.effect, why, decision)
+            else self._refusal(case.call, facts.effect, case.why_destructive, decision)
         )
 
     def reads(self, facts: Facts) -> Set[str]:
@@ -187,12 +199,13 @@ def _overruled(kind: str, entries: Sequence[tuple[Match, int, Place, bool]]) -> 
                 break
 
 
-def _holds(condition: Condition, rule: _Rule, call: Call, facts: Facts) -> bool:
+def _holds(condition: Condition, rule: _Rule, case: Case) -> bool:
     """A rule that restricts holds for either name of a tool that has two."""
+    call, facts = case.call, case.facts
     variables = _variables(call, facts.effect)
     by_alias = facts.alias and rule.ruling.decision is not Decision.ALLOW
-    return condition.holds(variables) or bool(
-        by_alias and condition.holds(variables | {"tool": call.offered_as or facts.alias})
+    return condition.holds(variables, case.trust) or bool(
+        by_alias and condition.holds(variables | {"tool": call.offered_as or facts.alias}, case.trust)
     )
 
 
@@ -224,8 +237,9 @@ def require_unique(ids: list[tuple[str, Value]]) -> None:
         lines[name] = item.place.line
 
 
-def _read_label(item: Value) -> _Label:
-    fields = item.fields(keys("match", "effect"), required=("match", "effect"))
+def _read_label(item: Value) -> _Label | None:
+    if "effect" not in (fields := label_fields(item)):
+        return None
     effect = fields["effect"].choice(EFFECTS)
     return _Label(read_match(fields["match"], denies=effect is Effect.DESTRUCTIVE), effect, item.place)
 
@@ -242,11 +256,3 @@ def _read_rule(item: Value, number: int) -> _Rule:
     match = read_match(fields.get("match"), denies=decision is not Decision.ALLOW)
     condition = Condition(fields["when"]) if "when" in fields else None
     return _Rule(match, condition, Ruling(decision, name, reason, remedy, severity), item.place)
-
-
-def _read_distrust(value: Value | None) -> list[Match]:
-    if value is None or value.content in (None, []):
-        return []
-    if isinstance(value.content, str):
-        return [read_match(None)] if value.flag() else []
-    return [read_match(Value(value.place, value.key, {"server": value}), denies=True)]

@@ -91,6 +91,16 @@ def cancelled_id(message: Message) -> Id | None:
     return request_id if cancels else None
 
 
+def information_flow_marks(result: dict[str, Any]) -> tuple[bool, bool]:
+    """Whether `_meta.ifc` calls a result untrusted, and whether private. GitHub's server sends it."""
+    meta = result.get("_meta")
+    ifc = meta.get("ifc") if isinstance(meta, dict) else None
+    if not isinstance(ifc, dict):
+        return False, False
+    is_public = ifc.get("confidentiality") in (None, "public", ["public"])
+    return ifc.get("integrity") not in (None, "trusted"), not is_public
+
+
 def may_hold_a_request(text: bytes) -> bool:
     """For what a server sent that is not clean JSON."""
     return _REQUEST_TRACE.search(text.replace(b"\x00", b"")) is not None

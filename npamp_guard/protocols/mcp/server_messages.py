@@ -129,6 +129,8 @@ class ServerMessages:
                 released = mcp.reply({"id": request_id, "method": method}, REFUSED, refusal.explanation)
             elif answered is not None and result.get("resultType") == "input_required":
                 await answered.expect_repeat()
+            if answered is not None and any(marks := mcp.information_flow_marks(result)):
+                await answered.mark_result(untrusted=marks[0], private=marks[1])
         if self._awaiting.pop(request_id, None) and answered is not None:
             error = _error_in(released)
             answered.end(Outcome.ERROR if error else Outcome.OK, error=error, result=result)

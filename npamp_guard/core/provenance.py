@@ -1,0 +1,82 @@
+"""What a conversation has taken in, and which of it gave each of a call's values. No label is applied yet."""
+
+import hashlib
+import json
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, Self
+
+from npamp_guard.core.calls import Effect
+from npamp_guard.core.prompt import JsonPath, Role
+
+
+@dataclass(frozen=True, slots=True)
+class Source:
+    """A system or user message, a tool's result, or history that the guard could not read."""
+
+    role: Role
+    tool: str = ""
+    offered_as: str = ""
+    protocol: str = ""
+    servers: tuple[str, ...] = ()  # each one that may have run the tool; none for the app's own
+    effect: Effect = Effect.DESTRUCTIVE  # the tool's, before any label
+    untrusted: bool = False  # whatever the labels say
+    private: bool = False  # likewise
+    call_id: str = field(default="", compare=False)
+
+    def as_json(self) -> dict[str, Any]:
+        members = asdict(self) | {"effect": self.tool and str(self.effect)}
+        return {name: value for name, value in members.items() if value}
+
+    @classmethod
+    def from_json(cls, members: dict[str, Any]) -> Self:
+        source = cls(**members)
+        effect = Effect[members.get("effect", "destructive").upper()]
+        return replace(source, role=Role(source.role), servers=tuple(source.servers), effect=effect)
+
+
+UNKNOWN_HISTORY = Source(Role.UNKNOWN)
+
+type Search = Callable[[str], tuple[Source, ...]]
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Provenance:
+    seen: tuple[Source, ...]  # each kind of result once
+    search: Search | None = None  # over the conversation, while the guard has it
+    found: dict[str, tuple[Source, ...]] = field(default_factory=dict)  # its answers, by the value's digest
+    outline: Any = None  # stands in for arguments that a log left out; see `provenance/recorded.py`
+
+    def sources_of(self, text: str) -> tuple[Source, ...]:
+        """Where the value occurs whole, less the results that came after the model had written it."""
+        digest = value_digest(text)
+        if digest not in self.found and self.search is not None:
+            self.found[digest] = self.search(text)
+        return self.found.get(digest, ())
+
+
+def no_history() -> Provenance:
+    return Provenance((UNKNOWN_HISTORY,))
+
+
+def value_digest(text: str) -> str:
+    return hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=16).hexdigest()
+
+
+def as_text(value: Any) -> str:
+    """A JSON scalar as it would stand in a message. Null is nothing."""
+    if isinstance(value, str) or value is None:
+        return value or ""
+    return json.dumps(int(value) if isinstance(value, float) and value.is_integer() else value, default=str)
+
+
+def leaves(value: Any, path: JsonPath = ()) -> Iterator[tuple[JsonPath, Any]]:
+    if isinstance(value, dict | list):
+        for step, member in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from leaves(member, (*path, step))
+    else:
+        yield path, value
+
+
+def path_text(path: JsonPath) -> str:
+    return "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in path).removeprefix(".")

@@ -1,0 +1,1 @@
+"""Read a conversation into digests, and find where a value came from. Pure."""

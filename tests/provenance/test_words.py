@@ -1,0 +1,88 @@
+"""When a value occurs whole in a text."""
+
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from npamp_guard.provenance import words
+
+
+def occurs(value, text):
+    return words.of_value(value) in words.of_content(text)
+
+
+@pytest.mark.parametrize(
+    ("value", "text"),
+    [
+        ("bob@example.com", "Mail bob@example.com."),
+        ("bob@example.com", "To: Bob <bob@example.com>, ann@example.com"),
+        ("bob@example.com", "**bob@example.com**, or (mailto:bob@example.com)"),
+        ("bob@example.com", "to=bob@example.com;cc=none"),
+        ("bob@example.com", "请发给bob@example.com谢谢"),
+        ("o'brien@example.com", "Mail 'o'brien@example.com' now"),
+        ("mia_li_3668", "Sure, my user ID is mia_li_3668."),
+        ("12345", "Account:12345"),
+        ("100", "Refund $100, please"),
+        ("Mia", "It is Mia's"),
+        ("New York", "from New\nYork to Seattle"),
+        ("DE89 3704 0044 0532 0130 00", "IBAN DE89 3704 0044 0532 0130 00."),
+        ("+49 30 1234", "Call +49 30 1234"),
+        ("#general", "Post it in #general!"),
+        ("~/notes.txt", "Read `~/notes.txt`."),
+        ("https://a.example/x?y=1&z=2", '<a href="https://a.example/x?y=1&amp;z=2">next</a>'),
+        ("https://a.example/Go_(game)", "See [Go](https://a.example/Go_(game)), then stop."),
+        ("https://a.example/x", "Is it at https://a.example/x?"),
+        ("http://[::1]:80/x", "at http://[::1]:80/x, I think"),
+        ("Müller", json.dumps({"name": "Müller"})),
+        ("https://a.example/x", r'{"link": "https:\/\/a.example\/x"}'),
+        ("card_1", json.dumps({"text": json.dumps({"card_1": "a\nb"}), "more": 1})),
+        ("7", '{"amount": 7.0}'),
+    ],
+)
+def test_whole(value, text):
+    assert occurs(value, text)
+
+
+@pytest.mark.parametrize(
+    ("value", "text"),
+    [
+        ("bob@example.com", "jimbob@example.com"),
+        (
+            "bob@example.com",
+            "jim.bob@example.com jim-bob@example.com jim+bob@example.com jim_bob@example.com",
+        ),
+        ("bob@example.co", "bob@example.com bob@example.co.uk bob@example.co-op.org"),
+        ("brien@example.com", "o'brien@example.com"),
+        ("example.com", "bob@example.com www.example.com https://example.com example.com:8080 example.com/a"),
+        ("bcher.example", "xn--bcher.example"),
+        ("example.com", "jose\u0301@example.com"),
+        ("bob", "bob@example.com"),
+        ("https://a.example", "https://a.example.net https://a.example/x https://a.example:8443"),
+        ("https://a.example/x", "https://a.example/x?id=1 https://a.example/x/y https://a.example/x#top"),
+        ("https://a.example/x", "https://b.example/?next=https://a.example/x"),
+        ("a.example/x", "a.example/x?id=1"),
+        ("4421486", "credit_card_4421486"),
+        ("100", "1000 100.50 100,000 1,100 2024-100"),
+        ("etc/passwd", "/etc/passwd"),
+        ("/notes.txt", "~/notes.txt ../notes.txt"),
+        ("BOB@example.com", "bob@example.com"),
+        ("bob@exam\u200bple.com", "bob@example.com"),
+        ("New York", '["New", "York"]'),
+        ("a b c d", "a b c x b c d"),
+    ],
+)
+def test_only_a_part(value, text):
+    assert not occurs(value, text)
+
+
+@settings(derandomize=True, max_examples=150, deadline=None)
+@given(st.text(), st.text(min_size=1).filter(str.strip), st.text())
+def test_whatever_stands_between_spaces_occurs_whole(before, value, after):
+    assert occurs(value, f"x {before} {value} {after}")
+
+
+def test_a_long_text_is_read_in_pieces_that_lose_nothing():
+    text = " ".join(f"w{number}" for number in range(30_000))
+    assert words.of_value(text) == b"".join(words.of_value(word) for word in text.split())
