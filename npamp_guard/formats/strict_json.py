@@ -32,16 +32,22 @@ def _no_constant(name: str) -> None:
     raise NotJson(f"{name} is not JSON")
 
 
+class _Constant(float):
+    """`NaN` or `Infinity`, which Python writes and reads although JSON has neither."""
+
+
 _decoder = json.JSONDecoder(object_pairs_hook=_unique, parse_constant=_no_constant)
+_decoder_of_constants = json.JSONDecoder(object_pairs_hook=_unique, parse_constant=_Constant)
 
 
-def loads(data: bytes | str) -> Any:
+def loads(data: bytes | str, *, constants: bool = False) -> Any:
     """Clean UTF-8 JSON, with no repeated key, at most `MAX_DEPTH` deep."""
     try:
         text = data if isinstance(data, str) else data.decode()
         containers = text.count("{") + text.count("[")
         has_many_values = len(text) > LARGE_BYTES and containers + text.count(",") > MANY_VALUES
-        value = large_json.decode(_decoder, text) if has_many_values else _decoder.decode(text)
+        decoder = _decoder_of_constants if constants else _decoder
+        value = large_json.decode(decoder, text) if has_many_values else decoder.decode(text)
     except RecursionError:
         raise Ambiguous(f"the JSON is nested more than {MAX_DEPTH} deep") from None
     except (UnicodeDecodeError, json.JSONDecodeError):
@@ -53,6 +59,13 @@ def loads(data: bytes | str) -> Any:
     if containers > MAX_DEPTH:
         _check_depth(value)
     return value
+
+
+def has_constant(value: Any) -> bool:
+    """Whether this part of a document that was read with `constants` holds one."""
+    if isinstance(value, dict | list):
+        return any(map(has_constant, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, _Constant)
 
 
 def _check_depth(value: Any) -> None:

@@ -45,7 +45,6 @@ class AguiGate(EventGate):
 
     def __init__(self, checker: ToolCallChecker, limit: int, settings: Any) -> None:
         super().__init__(checker, limit, settings)
-        self._limit = limit
         self._drafts: list[_Draft] = []
         self._open: dict[str, _Draft] = {}
         self._hosts_ids: set[str] = set()
@@ -54,14 +53,13 @@ class AguiGate(EventGate):
         self._current_for_maf: str | None = None
 
     async def whole(self, body: bytes) -> bytes:
-        """MAF's client reads events from a reply of any content type."""
-        if not _MENTIONS_CALL.search(body) and b"data:" not in body:
-            return body
-        splitter = sse.Splitter(max(self._limit, len(body)))
-        passed = [await self.frame(event) for event in splitter.feed(body) + splitter.finish()]
-        passed.append(await self.finish())
-        gated = b"".join(passed)  # in which text may have moved ahead, to no purpose here
-        return body if sorted(gated.splitlines()) == sorted(body.splitlines()) else gated
+        """MAF's client reads events from the lines of any reply."""
+        if _MENTIONS_CALL.search(body):
+            raise UnreadableReply("the reply has tool calls, and is not an event stream")
+        return body
+
+    def _may_hold_call(self, raw: bytes) -> bool:
+        return b"\x00" in raw or super()._may_hold_call(raw)  # AG-UI's protobuf names no field
 
     async def _read(self, event: sse.Event, body: Any) -> bytes:
         body = members(body, *_KEYS)

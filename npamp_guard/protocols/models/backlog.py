@@ -7,7 +7,7 @@ goes ahead of the calls, and takes along the other events that it may depend on,
 from dataclasses import dataclass
 from typing import Any
 
-from npamp_guard.formats import sse, strict_json
+from npamp_guard.formats import json_edit, sse
 from npamp_guard.protocols.models.shapes import UnreadableReply
 
 
@@ -19,7 +19,8 @@ class Held:
 
     def rewrite(self) -> None:
         """After `body` was edited."""
-        self.raw = sse.Event(self.raw).with_data(strict_json.dumps(self.body)).raw
+        event = sse.Event(self.raw)
+        self.raw = event.with_data(json_edit.spliced(event.data or b"{}", self.body)).raw
 
 
 class Backlog:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from npamp_guard.core.context import ModelTurn
-from npamp_guard.core.prompt import ToolCall
+from npamp_guard.core.prompt import Message, Role, ToolCall
 from npamp_guard.formats import strict_json
 from npamp_guard.protocols.models.limits import MAX_CALLS_PER_REPLY
 from npamp_guard.protocols.models.shapes import UnreadableReply, string
@@ -84,11 +84,15 @@ class ToolCallChecker:
 
     async def check(self, call: ToolCall) -> Refusal | None:
         if self.is_renamed(call.name):
+            self.turn.observe(Message(Role.MODEL, call.arguments, call_id=call.id, tool=call.name))
             return None
         self._checked += 1
         require_few(self._checked)
         call_id = call.id or f"call_{secrets.token_hex(12)}"
-        verdict = await self.turn.check(replace(call, id=call_id))
+        asked = replace(call, id=call_id)
+        if strict_json.has_constant(call.arguments):
+            asked = replace(asked, arguments={"raw": json.dumps(call.arguments)}, flaw=NOT_AN_OBJECT)
+        verdict = await self.turn.check(asked)
         refusal = None if verdict is None else Refusal(call_id, self._rename(call.name), verdict.explanation)
         self._refusals[_identity(call)] = refusal
         return refusal

@@ -63,7 +63,7 @@ class _Reply:
         self._given_up = False
 
     async def whole(self, body: bytes) -> bytes:
-        released = await self.through(self._gate.whole, body, body)
+        released = await self.through(self._gate.unstreamed, body, body)
         await self.report_missing_usage()
         return released
 

@@ -11,7 +11,7 @@ class UnreadableReply(Exception):
 
 def parse(data: bytes) -> Any:
     try:
-        return strict_json.loads(data)
+        return strict_json.loads(data, constants=True)  # a logprob may be -Infinity
     except strict_json.NotJson:
         raise UnreadableReply("the reply is not clean UTF-8 JSON") from None
     except strict_json.Ambiguous as problem:

@@ -38,7 +38,10 @@ def pieces(rng, text):
 def chat_call(rng, index, call_id, name, text):
     return [
         *(bench.fragment(index, call_id, part) for part in rng.choice([[name], [name], pieces(rng, name)])),
-        *(bench.fragment(index, rng.choice([None, call_id]), None, part) for part in pieces(rng, text)),
+        *(
+            bench.fragment(rng.choice([index, index, None]), rng.choice([None, call_id]), None, part)
+            for part in pieces(rng, text)
+        ),
     ]
 
 

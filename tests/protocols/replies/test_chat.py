@@ -80,6 +80,36 @@ async def test_text_does_not_overtake_text_that_came_with_a_call():
         pytest.param([fragment(0, "a", "Shell", LS), fragment(0, "b", "Read", "{}")], id="one index"),
         pytest.param([fragment(None, "a", "Shell", LS), fragment(None, "b", "Read", "")], id="no index"),
         pytest.param([fragment(0, "a", "Shell", LS), fragment(1, "a", "Read", "{}")], id="one id"),
+        pytest.param(
+            [
+                *(fragment(0, "a", "Shell"), fragment(None, arguments=LS)),
+                *(fragment(1, "b", "Read"), fragment(None, arguments="{}")),
+            ],
+            id="index on the first fragment only",
+        ),
+        pytest.param(
+            [
+                event(fragment(0, "a", "Shell", LS)).replace(
+                    b'"function"', b'"custom": {"name": "", "input": ""}, "function"'
+                ),
+                fragment(1, "b", "Read"),
+            ],
+            id="an empty custom member",
+        ),
+        pytest.param(
+            [
+                event(fragment(0, "a", "Shell", LS)).replace(b'"delta"', b'"logprobs": [-Infinity], "delta"'),
+                fragment(1, "b", "Read"),
+            ],
+            id="an infinite logprob",
+        ),
+        pytest.param(
+            [
+                *(fragment(0, "a", "Shell", LS), fragment(1, "b", "Read")),
+                event(fragment(0, "a", "Shell", LS)).replace(b'"delta"', b'"message"'),
+            ],
+            id="said again as a message",
+        ),
         pytest.param([fragment(0, None, "Shell", LS), fragment(1, None, "Read", "{}")], id="no id"),
         pytest.param(
             [fragment(0, "a", "Shell", LS[:5]), fragment(0, "a", "Shell", LS[5:]), fragment(1, "b", "Read")],
@@ -156,15 +186,14 @@ CALL = event(fragment(0, "a", "Shell", LS))
     [
         pytest.param(CALL.replace(b'"tool_calls"', b'"tool_calls": null, "tool_calls"'), id="repeated key"),
         pytest.param(CALL.replace(b"tool_calls", b"Tool_Calls"), id="letter case"),
-        pytest.param(CALL.replace(b'"created": 1', b'"created": NaN'), id="not JSON"),
-        pytest.param(CALL.replace(b'"delta"', b'"message"'), id="a message"),
+        pytest.param(CALL.replace(b'"created": 1', b'"created": 01'), id="not JSON"),
         pytest.param(CALL.replace(b'"choices"', b'"options"'), id="another API"),
-        pytest.param(CALL.removeprefix(b"data: "), id="JSON called a stream"),
+        pytest.param(CALL.removeprefix(b"data: "), id="JSON and then events"),
         pytest.param(event(fragment("0", "a", "Shell", LS)), id="index as text"),
         pytest.param(event(fragment(0, "a", ["Shell"], LS)), id="name as array"),
         pytest.param(event(fragment(0, arguments=LS)), id="no name"),
         pytest.param(event(chunk({"tool_calls": [{"type": "shell", "shell": {}}]})), id="unknown kind"),
-        pytest.param(CALL + event(fragment(None, "b", "Read")), id="index missing once"),
+        pytest.param(CALL.replace(b'"function"', b'"custom": {"name": "Sql"}, "function"'), id="two kinds"),
         pytest.param(DONE + CALL, id="after the end"),
     ],
 )
@@ -173,7 +202,7 @@ async def test_what_cannot_be_read_is_refused(raw):
         await through(CHAT, Judge(), raw, *END)
 
 
-@pytest.mark.parametrize("events", [[CALL], [chunk({"content": "hi"})], [chunk(finish="stop"), CALL], []])
+@pytest.mark.parametrize("events", [[CALL], [chunk(finish="stop"), fragment(0, "a", "Shell", LS[:-1])]])
 async def test_a_cut_stream_releases_nothing_and_does_not_look_complete(events):
     judge = Judge()
     gate = gate_for(CHAT, judge, LIMIT)
@@ -181,6 +210,76 @@ async def test_a_cut_stream_releases_nothing_and_does_not_look_complete(events):
     with pytest.raises(UnreadableReply, match="ended before"):
         await gate.finish()
     assert judge.asked == []
+
+
+@pytest.mark.parametrize("events", [[chunk({"content": "hi"})], []])
+async def test_a_stream_may_close_with_no_finish_reason_if_it_has_no_call(events):
+    assert await through(CHAT, Judge(), *events) == stream(*events)
+
+
+async def test_a_call_that_the_missing_index_would_change_for_some_client_is_denied():
+    pieces = ((0, '{"command":"cat sec'), (None, "-"), (0, 'ret"}'))
+    events = (fragment(0, "a", "Shell"), *(fragment(index, arguments=text) for index, text in pieces), *END)
+    assert names(await through(CHAT, Judge("secret"), *events)) == ["policy_denied__Shell"]
+
+
+async def test_a_call_that_only_a_message_among_the_deltas_has_is_judged():
+    assert b'"Shell' not in await through(CHAT, Judge("Shell"), CALL.replace(b'"delta"', b'"message"'), *END)
+
+
+async def test_arguments_sent_as_an_object_may_not_hold_nan():
+    events = (fragment(0, "a", "Pay", {"amount": float("nan")}), *END)
+    assert names(await through(CHAT, Judge(), *events)) == ["policy_denied__Pay"]
+
+
+WHOLE_CALL = completion({"tool_calls": [{"id": "a", "function": {"name": "Shell", "arguments": LS}}]})
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+@pytest.mark.parametrize(
+    "body",
+    [
+        WHOLE_CALL,
+        b"\n \n\n" + WHOLE_CALL.replace(b", ", b",\n\n"),
+        b"\xef\xbb\xbf" + WHOLE_CALL,
+        stream(CALL, *END),
+    ],
+    ids=["JSON", "spaced JSON", "marked JSON", "events"],
+)
+async def test_a_reply_is_judged_whatever_its_content_type_says(body, streamed):
+    async def gated(judge):
+        return await (
+            through(CHAT, judge, body) if streamed else gate_for(CHAT, judge, LIMIT).unstreamed(body)
+        )
+
+    assert await gated(Judge()) == body
+    assert await gated(Judge("Shell")) in (
+        denied := body.replace(b'"Shell', b'"policy_denied__Shell'),
+        denied.replace(b"\xef\xbb\xbf", b""),
+    )
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        b"<html>",
+        b"[]",
+        b'{"choices":[],"a":1,"a":2}',
+        b'data: "ping"\n\nnoise\n\n',
+        '{"choices":[]}'.encode("utf-16"),
+    ],
+)
+async def test_a_reply_with_no_call_is_the_apps_business(body):
+    assert await gate_for(CHAT, Judge(), LIMIT).unstreamed(body) is body
+    assert await through(CHAT, Judge(), body) == body
+
+
+async def test_the_models_text_is_reported_whole_before_the_reply_ends():
+    said = [{"reasoning_content": "Hm."}, {"content": "Hel"}, {"content": [{"type": "text", "text": "lo"}]}]
+    judge = Judge()
+    await feed(gate_for(CHAT, judge, LIMIT), *map(chunk, said), chunk({"content": "!"}, finish="stop"))
+    await gate_for(CHAT, judge, LIMIT).whole(completion({"content": "Bye"}))
+    assert [message.content for message in judge.observed] == ["Hm.", "Hello!", "Bye"]
 
 
 async def test_a_finish_reason_is_end_enough():
@@ -239,11 +338,17 @@ async def test_a_legacy_function_call_is_judged_in_a_stream():
 
 
 @pytest.mark.parametrize(
-    "body", [b"<html>", CALL, '{"choices":[]}'.encode("utf-16"), b'{"message":{"tool_calls":[{}]}}', b"[]"]
+    "body",
+    [
+        b"//\n" + WHOLE_CALL,
+        WHOLE_CALL.decode().encode("utf-16"),
+        b'{"message":{"tool_calls":[{}]}}',
+        b"{\n" + CALL,
+    ],
 )
 async def test_a_whole_reply_that_cannot_be_read_is_refused(body):
     with pytest.raises(UnreadableReply):
-        await gate_for(CHAT, Judge(), LIMIT).whole(body)
+        await gate_for(CHAT, Judge(), LIMIT).unstreamed(body)
 
 
 async def test_usage_is_read_from_streams_and_whole_replies():

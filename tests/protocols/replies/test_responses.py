@@ -3,6 +3,7 @@ import json
 import pytest
 
 from npamp_guard.core.calls import Usage
+from npamp_guard.core.prompt import Message, Role
 from npamp_guard.protocols.models.openai import adapter as openai_api
 from npamp_guard.protocols.models.shapes import UnreadableReply
 from tests.protocols.replies.bench import (
@@ -173,6 +174,10 @@ IN_CONTAINER = {"environment": {"type": "container_reference"}}
         ({"type": "web_search_call", "id": "w", "action": {"query": "x"}}, None),
         ({"type": "mcp_call", "id": "m", "name": "drop", "arguments": "{}"}, None),
         ({"type": "tool_search_call", **IDS, "execution": "server"}, None),
+        ({"type": "bing_grounding_call", **IDS, "arguments": "{}"}, None),
+        ({"type": "openapi_call", **IDS, "name": "weather", "arguments": "{}"}, None),
+        ({"type": "memory_search_call", "id": "m", "results": []}, None),
+        ({"type": "sharepoint_grounding_preview_call", **IDS}, None),
         ({**SHELL, **IN_CONTAINER}, None),
         (SHELL, {"tools": [{"type": "shell", "environment": {"type": "container_auto"}}]}),
         (HARMFUL, {"metadata": {"entity_id": "helper"}}),
@@ -191,15 +196,37 @@ async def test_calls_that_the_server_runs_are_left_alone(item, document):
         ([{**SHELL, **IN_CONTAINER}], {"tools": [{"type": "shell", "environment": {"type": "local"}}]}),
         ([HARMFUL], {"metadata": {"entity_id": "helper"}, **offering("Shell")}),
         ([HARMFUL, {"type": "function_call_output", "call_id": "a", "output": ""}], offering("Shell")),
+        ([HARMFUL, {"type": "function_call_output", "call_id": "a", "output": ""}], None),  # a stored agent's
+        ([SHELL, {"type": "shell_call_output", "call_id": "a", "output": []}], None),
     ],
 )
 async def test_the_servers_word_that_it_ran_a_tool_of_the_apps_is_not_taken(output, document):
     assert (await whole(Judge(""), *output, document=document))[0]["name"].startswith("policy_denied__")
 
 
-async def test_a_hosted_agents_answered_call_is_left_alone():
-    output = [HARMFUL, {"type": "function_call_output", "call_id": "a", "output": "done"}]
-    assert await whole(Judge(""), *output) == output
+async def test_a_call_of_an_unknown_kind_is_the_servers_if_its_output_follows():
+    asked, answer = {"type": "teleport_call", **IDS}, {"type": "teleport_call_output", "call_id": "a"}
+    sibling, judge = function_item("Read", "{}", "b"), Judge("teleport")
+    told_answer = [{**each, "output_index": 1} for each in briefly(answer)[:2]]
+    for middle in (told_answer, []):
+        events = (*briefly(asked)[:2], *middle, *told(sibling, 2), completed(asked, answer, sibling))
+        assert await through(RESPONSES, judge, *events) == stream(*events)
+    assert await whole(judge, asked, answer) == [asked, answer]
+    assert judge.heard == [("Read", {})] * 2
+
+
+async def test_text_hosted_results_and_ids_are_reported_once():
+    text = {"type": "message", "id": "msg", "role": "assistant", "content": [{"text": "hi"}]}
+    found = {"type": "mcp_call", "id": "m", "name": "search", "output": "a page"}
+    events = (step("output_item.done", item=found), completed(found, text, HARMLESS))
+    await through(RESPONSES, streamed := Judge(), *events, document={"conversation": {"id": "conv"}})
+    await whole(unstreamed := Judge(), found, text, HARMLESS, document={"conversation": "conv"})
+    for judge in (streamed, unstreamed):
+        assert judge.observed == [
+            Message(Role.TOOL, found, tool="search", hosted=True),
+            Message(Role.MODEL, text),
+        ]
+        assert judge.stored == ["resp_1", "conv"]
 
 
 BLANK = function_item("Shell", "")
@@ -226,7 +253,12 @@ async def test_what_cannot_be_read_is_refused(events):
 async def test_a_cut_stream_does_not_look_complete():
     created = {"type": "response.created", "response": response()}
     with pytest.raises(UnreadableReply, match="ended before"):
-        await through(RESPONSES, Judge(), created, *told(HARMLESS))
+        await through(RESPONSES, Judge(), created, *told(HARMLESS)[:3])
+
+
+async def test_a_stream_may_close_between_items():
+    events = (*told(HARMLESS), step("output_text.delta", 1, delta="hi"))
+    assert await through(RESPONSES, Judge(), *events) == stream(*events)
 
 
 async def test_the_servers_own_error_passes_without_its_unfinished_call():

@@ -44,8 +44,13 @@ def fragments_of(message: Any, choice: int | None) -> Iterator[Fragment]:
         entry = members(entry, "index", "id", "type", "function", "custom")
         function = members(entry.get("function"), "name", "arguments")
         custom = members(entry.get("custom"), "name", "input")
+        # Some servers fill in the members of both kinds, and leave those of the wrong one empty.
+        if function and custom:
+            if any(function.values()) and any(custom.values()):
+                raise UnreadableReply("the reply has a tool call of two kinds")
+            function, custom = ({}, custom) if any(custom.values()) else (function, {})
         payload = function or custom
-        if (function and custom) or (not payload and entry.get("type") not in (None, "function", "custom")):
+        if not payload and entry.get("type") not in (None, "", "function", "custom"):
             raise UnreadableReply("the reply has a tool call of an unknown kind")
         text = string(custom.get("input")) if custom else arguments_text(function.get("arguments"))
         index, name = position(entry.get("index")), string(payload.get("name"))
@@ -75,7 +80,7 @@ class Draft:
                 raise UnreadableReply("the reply has arguments that belong to no tool call")
             return None
         name = "".join(names) if self.has_split_name else names[0]
-        kinds = {fragment.is_custom for fragment in self.fragments if fragment.payload}
+        kinds = {fragment.is_custom for fragment in self.fragments if fragment.name or fragment.text}
         if True in kinds:
             call = ToolCall(self.id, name, {"input": text})
             return disputed(call) if False in kinds else call
@@ -100,8 +105,6 @@ class Assembly:
         self._latest: dict[Hashable, Draft] = {}
 
     def add(self, fragment: Fragment) -> None:
-        if self._owners and (fragment.index is None) != (self._owners[0][0].index is None):
-            raise UnreadableReply("the reply gives an index to only some parts of its tool calls")
         place, named = (fragment.choice, fragment.index), (fragment.choice, fragment.index, fragment.id)
         draft = self._latest.get(named) or self._latest.get(place)
         # Some servers give every call the same index, or none.
@@ -112,13 +115,16 @@ class Assembly:
         if fragment.id and not draft.id:
             draft.id = fragment.id
             self._latest[named] = draft
+            self._latest[fragment.choice, None, fragment.id] = draft
         self._latest[place] = draft
+        if fragment.index != LEGACY:  # a fragment with no index goes on with the latest call
+            self._latest[fragment.choice, None] = draft
         draft.fragments.append(fragment)
         self._owners.append((fragment, draft))
 
     def calls(self) -> dict[Draft, ToolCall]:
         calls = {draft: call for draft in self._drafts if (call := draft.call())}
-        if len(self._drafts) > 1:
+        if len(self._drafts) > 1 or len({fragment.index for fragment, _ in self._owners}) > 1:
             # A denied call that has no id will get one, which ends the call before it for some clients.
             may_end_early = not all(call.id for call in calls.values())
             for group in self._rival_groups():
@@ -132,7 +138,12 @@ class Assembly:
 
     def _rival_groups(self) -> Iterator[list[tuple[Fragment, Draft]]]:
         """Clients go by the index alone, by the id alone, or add to the last call until the id changes."""
-        for key in (lambda fragment: (fragment.choice, fragment.index), _running_id()):
+        keys: tuple[Callable[[Fragment], Hashable], ...] = (
+            lambda fragment: (fragment.choice, fragment.index),
+            lambda fragment: (fragment.choice, fragment.index or 0),  # as a typed language reads none
+            _running_id(),
+        )
+        for key in keys:
             groups: dict[Hashable, list[tuple[Fragment, Draft]]] = {}
             for fragment, draft in self._owners:
                 groups.setdefault(key(fragment), []).append((fragment, draft))

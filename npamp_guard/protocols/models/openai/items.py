@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from npamp_guard.core.prompt import ToolCall
+from npamp_guard.core.prompt import Message, Role, ToolCall
 from npamp_guard.protocols.models.checker import (
     Refusal,
     ToolCallChecker,
@@ -18,22 +18,26 @@ type Item = dict[str, Any]
 FUNCTION = "function_call"
 CUSTOM = "custom_tool_call"
 APPROVAL = "mcp_approval_request"
+SHELLS = ("shell", "local_shell")
 
 # The kinds that have a name to change, and the key of their arguments.
 NAMED = {FUNCTION: "arguments", CUSTOM: "input"}
 
+# Tools that the server runs. The item of each is its name, perhaps `_preview`, and `_call`.
+_OPENAI_TOOLS = "clock code_interpreter file_search image_generation mcp multi_agent web_search"
+_FOUNDRY_TOOLS = """
+    a2a azure_ai_search azure_function bing_custom_search bing_grounding browser_automation
+    capture_structured_outputs fabric_dataagent fabric_iq github_copilot_toolset memory_search
+    microsoft_copilot_toolset openapi remote_function sharepoint_grounding toolbox_search web_iq work_iq
+"""  # as in the azure-ai-projects package
 _HOSTED = frozenset(
-    {
-        "azure_ai_search_call",
-        "clock_call",
-        "code_interpreter_call",
-        "file_search_call",
-        "image_generation_call",
-        "mcp_call",
-        "web_search_call",
-    }
+    f"{tool}{stage}_call"
+    for tool in f"{_OPENAI_TOOLS} {_FOUNDRY_TOOLS}".split()
+    for stage in ("", "_preview")
 )
 _ALWAYS_LOCAL = frozenset({APPROVAL, "apply_patch_call", "computer_call", "local_shell_call"})
+# Clients run these even if the reply goes on to give their output.
+_RUN_BY_CLIENTS = frozenset({*NAMED, *_ALWAYS_LOCAL, "shell_call"})
 _BOOKKEEPING = frozenset({"type", "id", "call_id", "status", "caller", "created_by", "execution"})
 _KEYS = ("type", "id", "call_id", "name", "arguments", "input", "action", "actions", "operation")
 
@@ -50,16 +54,16 @@ class Ownership:
     def __init__(self, document: Any, checker: ToolCallChecker) -> None:
         self._checker = checker
         self._is_devui = devui_entity(document) is not None
-        shells = [tool for tool in offered_tools(document) if tool.get("type") in ("shell", "local_shell")]
+        shells = [tool for tool in offered_tools(document) if tool.get("type") in SHELLS]
         self._has_local_shell = not all(map(_in_container, shells))
         self._has_hosted_shell = any(map(_in_container, shells))
 
-    def is_apps(self, item: Item, *, answered: bool = False) -> bool:
-        """`answered`: the same reply holds the call's output."""
+    def is_apps(self, item: Item) -> bool:
+        """See also `may_prove_hosted`."""
         kind = string(item.get("type"))
         if kind in NAMED:
             name = string(item.get("name"))
-            if self._is_devui or answered:
+            if self._is_devui:
                 return name in self._checker.offered
             return not self._checker.is_renamed(name)
         if kind == "shell_call":
@@ -68,8 +72,19 @@ class Ownership:
             return self._has_local_shell or not hosted
         if kind in _ALWAYS_LOCAL:
             return True
-        by_server = kind in _HOSTED or answered or item.get("execution") == "server"
-        return kind.endswith("_call") and not by_server
+        runner = item.get("execution") or ("server" if kind in _HOSTED else "client")
+        return kind.endswith("_call") and runner != "server"
+
+
+def may_prove_hosted(item: Item) -> bool:
+    """Whether this call is the server's after all, if the same reply has its output."""
+    return item.get("type") not in _RUN_BY_CLIENTS and item.get("execution") != "client"
+
+
+def answered_id(item: Item) -> str:
+    """The id of the call whose output this is, if it is one."""
+    is_output = string(item.get("type")).endswith("_output")
+    return string(item.get("call_id")) or string(item.get("id")) if is_output else ""
 
 
 def _in_container(tool_or_item: Item) -> bool:
@@ -99,6 +114,16 @@ def call_of(item: Item) -> ToolCall:
         if isinstance(details.get(key), dict) and "actions" not in details:
             return ToolCall(call_id, kind, details[key])
     return ToolCall(call_id, kind, details)
+
+
+def message_of(item: Item) -> Message:
+    """What an item that is no call for the app adds to the conversation."""
+    kind = string(item.get("type")) or "message"
+    if kind in ("message", "reasoning", "program", *NAMED):
+        return Message(Role.MODEL, item)
+    if kind == "compaction":
+        return Message(Role.UNKNOWN, item)
+    return Message(Role.TOOL, item, tool=string_at(item, "name") or kind, hosted=True)
 
 
 def stand_in(item: Item, refusal: Refusal) -> Item:

@@ -1,101 +1,39 @@
-"""The gate for the Responses API.
-
-A streamed call is told up to four times: by its deltas, by their `done` event, by the finished item and by
-the finished response. Clients differ in which they believe, so a call is allowed only if they agree.
-"""
+"""The gate for the Responses API."""
 
 import re
-from dataclasses import dataclass, field
 from typing import Any
 
-from npamp_guard.core.prompt import ToolCall
-from npamp_guard.formats import json_edit, sse, strict_json
-from npamp_guard.protocols.models.backlog import Held
-from npamp_guard.protocols.models.checker import (
-    ToolCallChecker,
-    arguments_text,
-    contradicts,
-    disputed,
-    require_few,
-    same_call,
-)
+from npamp_guard.formats import json_edit, sse
+from npamp_guard.protocols.models.checker import ToolCallChecker, arguments_text, require_few
 from npamp_guard.protocols.models.gate import EventGate, read_usage
+from npamp_guard.protocols.models.limits import MAX_CALLS_PER_REPLY
 from npamp_guard.protocols.models.openai import items
 from npamp_guard.protocols.models.openai.items import Item
+from npamp_guard.protocols.models.openai.responses_calls import ADDED, ARGUMENT_EVENTS, DONE, Draft, retell
+from npamp_guard.protocols.models.requests import string_at
 from npamp_guard.protocols.models.shapes import UnreadableReply, array, members, parse, position, string
 
-_ADDED = "response.output_item.added"
-_DONE = "response.output_item.done"
 _ENDINGS = frozenset({"response.completed", "response.incomplete", "response.failed", "response.cancelled"})
-_ARGUMENT_EVENTS = {
-    items.FUNCTION: "response.function_call_arguments",
-    items.CUSTOM: "response.custom_tool_call_input",
-}
-_KIND_OF_ARGUMENT_EVENT = {stem: kind for kind, stem in _ARGUMENT_EVENTS.items()}
+_KIND_OF_ARGUMENT_EVENT = {stem: kind for kind, stem in ARGUMENT_EVENTS.items()}
 _KEYS = ("type", "item", "item_id", "output_index", "response", "delta", "arguments", "input", "name")
-
-
-@dataclass(slots=True)
-class _Draft:
-    """All that the stream has said of one call."""
-
-    index: int | None
-    opening: Item | None = None
-    closing: Item | None = None
-    deltas: list[str] = field(default_factory=list)
-    claims: list[Item] = field(default_factory=list)  # the events that restate all of the arguments
-    events: list[Held] = field(default_factory=list)
-
-    def item(self) -> Item:
-        if self.closing is not None:
-            return self.closing
-        if self.opening is None:
-            raise UnreadableReply("the reply has arguments that belong to no tool call")
-        if (key := items.NAMED.get(self.opening["type"])) is None:
-            return self.opening
-        text = arguments_text(self.claims[-1].get(key)) if self.claims else "".join(self.deltas)
-        return {**self.opening, key: text or items.text_of(self.opening)}
-
-    def call(self) -> ToolCall:
-        item = self.item()
-        call = items.call_of(item)
-        return call if self._agrees(item, call) else disputed(call)
-
-    def _agrees(self, item: Item, call: ToolCall) -> bool:
-        opening, key = self.opening or item, items.NAMED.get(item["type"])
-        if any(opening.get(name) != item.get(name) for name in ("type", "name", "call_id")):
-            return False
-        if key is None:
-            # An opening item is a sketch, unless it says otherwise. MAF acts on an approval request's.
-            is_final = opening.get("status") == "completed" or item["type"] == items.APPROVAL
-            return not is_final or same_call(items.call_of(opening), call)
-
-        def tells_same(text: str) -> bool:
-            return same_call(items.call_of({**item, key: text}), call)
-
-        start, streamed = items.text_of(opening), "".join(self.deltas)
-        if item["type"] == items.FUNCTION and (contradicts(start, call) or contradicts(streamed, call)):
-            return False
-        if self.opening and streamed and not (tells_same(streamed) or tells_same(start + streamed)):
-            return False
-        return all(
-            claim.get("name") in (None, call.name) and tells_same(arguments_text(claim.get(key)))
-            for claim in self.claims
-        )
 
 
 class ResponsesGate(EventGate):
     NOTABLE = (
-        re.compile(rb"_(?:call|request)"),
+        re.compile(rb"_(?:call|request|item\.done)"),
         re.compile(rb'"(?:response|error)"'),
         re.compile(rb"\[done"),
     )
+    CALL_MARK = re.compile(rb"_call|approval_request")
 
     def __init__(self, checker: ToolCallChecker, limit: int, settings: Any) -> None:
         super().__init__(checker, limit, settings)
         self._ownership = items.Ownership(settings, checker)
-        self._drafts: list[_Draft] = []
-        self._open: dict[int | None, _Draft] = {}
+        self._conversation = string_at(settings, "conversation")
+        self._observed: set[str] = set()  # ids of items
+        self._hosted_ids: set[str] = set()  # of calls whose output the stream has given
+        self._drafts: list[Draft] = []
+        self._open: dict[int | None, Draft] = {}
         # What last began at each index that has no open call: the kind that the server runs, or else None.
         self._past: dict[int | None, str | None] = {}
         self._places: dict[str, int | None] = {}  # each call's index, by item id
@@ -106,9 +44,12 @@ class ResponsesGate(EventGate):
         if "output" not in response and not response.get("error") and re.search(rb'_calls?"', body):
             raise UnreadableReply("the reply has tool calls, and is not a response")
         self._note_usage(response)
-        return (
-            json_edit.spliced(body, response) if await self._judge_output(response, streamed=False) else body
-        )
+        replaced = await self._judge_output(response, streamed=False)
+        await self._note_storage(response)
+        return json_edit.spliced(body, response) if replaced else body
+
+    def _may_end_here(self) -> bool:
+        return not self._open
 
     async def _read(self, event: sse.Event, body: Any) -> bytes:
         body = members(body, *_KEYS)
@@ -135,16 +76,19 @@ class ResponsesGate(EventGate):
 
     async def _read_item(self, event: sse.Event, body: Item, kind: str) -> bytes:
         item, index = items.read_item(body["item"]), position(body.get("output_index"))
-        is_apps = self._ownership.is_apps(item)
+        is_apps = self._is_apps(item)
+        if not is_apps and kind == DONE:
+            self._observe(item)
         if not is_apps and item.get("type") not in items.NAMED:
-            return self._backlog.follow(event.raw)
-        if kind == _ADDED:
+            was_awaited = self._leave_to_server({items.answered_id(item)})
+            return (await self._settle_if_due() if was_awaited else b"") + self._backlog.follow(event.raw)
+        if kind == ADDED:
             self._make_room(item, index)
         if not is_apps:
-            if kind == _ADDED:
+            if kind == ADDED:
                 self._remember(index, item["type"])
             return self._keep_in_place(event, body)
-        if kind == _ADDED:
+        if kind == ADDED:
             draft = self._begin(index)
             draft.opening = item
             self._unfilled_ids.update(filter(None, [string(item.get("call_id"))]))
@@ -155,7 +99,28 @@ class ResponsesGate(EventGate):
             draft.closing = item
             del self._open[index]
         draft.events.append(self._backlog.pin(event.raw, body))
-        return b"" if self._open else await self._settle()
+        return await self._settle_if_due()
+
+    async def _settle_if_due(self) -> bytes:
+        """A call of a kind that we do not know waits for its output, or for the end of the reply."""
+        if self._open or any(draft.may_prove_hosted for draft in self._drafts):
+            return b""
+        return await self._settle()
+
+    def _leave_to_server(self, answered: set[str]) -> bool:
+        """Drop the drafts that these outputs show to be the server's. Returns whether there were any."""
+        hosted = [
+            draft
+            for draft in self._drafts
+            if draft.may_prove_hosted and items.call_id_of(draft.item()) in answered - {""}
+        ]
+        for draft in hosted:
+            self._drafts.remove(draft)
+            if self._open.get(draft.index) is draft:
+                del self._open[draft.index]
+            self._hosted_ids.add(items.call_id_of(draft.item()))
+            require_few(len(self._hosted_ids))
+        return bool(hosted)
 
     def _read_arguments(self, event: sse.Event, body: Item, kind: str, step: str) -> bytes:
         index = position(body.get("output_index"))
@@ -178,8 +143,11 @@ class ResponsesGate(EventGate):
     async def _read_summary(self, event: sse.Event, body: Item, kind: str) -> bytes:
         response = members(body["response"], "output")
         self._note_usage(response)
-        calls = [item for item in _output(response) if self._ownership.is_apps(item)]
+        self._leave_to_server(set(map(items.answered_id, _output(response))))
+        calls = [item for item in _output(response) if self._is_apps(item)]
         self.ended = kind in _ENDINGS
+        if kind == "response.created" and (self._conversation or response.get("background")):
+            await self._note_storage(response)  # the server goes on, even if the app hangs up
         if not calls and not self.ended:
             return self._backlog.follow(event.raw)
         finished = {items.call_id_of(item): item for item in calls}
@@ -188,27 +156,51 @@ class ResponsesGate(EventGate):
                 draft.closing = finished.get(items.call_id_of(draft.opening))
         released = await self._settle()
         if await self._judge_output(response, streamed=True):
-            event = event.with_data(strict_json.dumps(body))
+            event = event.with_data(json_edit.spliced(event.data or b"{}", body))
+        if self.ended:
+            await self._note_storage(response)
         return released + event.raw
 
     async def _judge_output(self, response: Item, *, streamed: bool) -> bool:
         """Returns whether an item was replaced."""
         output = _output(response)
-        answered = {string(item.get("call_id")) for item in output if _is_result(item) and not streamed}
+        self._hosted_ids.update(filter(None, map(items.answered_id, output)))
         replaced = False
         for place, item in enumerate(output):
-            if self._ownership.is_apps(item, answered=string(item.get("call_id")) in answered):
-                call = items.call_of(item)
-                if refusal := await (self._checker.recall(call) if streamed else self._checker.check(call)):
-                    response["output"][place] = items.stand_in(item, refusal)
-                    replaced = True
+            if not self._is_apps(item):
+                self._observe(item)
+                continue
+            call = items.call_of(item)
+            if refusal := await (self._checker.recall(call) if streamed else self._checker.check(call)):
+                response["output"][place] = items.stand_in(item, refusal)
+                replaced = True
         return replaced
+
+    def _is_apps(self, item: Item) -> bool:
+        if not self._ownership.is_apps(item):
+            return False
+        return not (items.may_prove_hosted(item) and items.call_id_of(item) in self._hosted_ids)
+
+    def _observe(self, item: Item) -> None:
+        """Once, although the summary repeats it."""
+        item_id = string_at(item, "id")
+        if item_id not in self._observed:
+            self._checker.turn.observe(items.message_of(item))
+        if item_id and len(self._observed) < MAX_CALLS_PER_REPLY:
+            self._observed.add(item_id)
+
+    async def _note_storage(self, response: Item) -> None:
+        own = None if response.get("store") is False else string_at(response, "id")
+        # The request that fetches a background response does not name its conversation.
+        later = string_at(response, "conversation", "id") if response.get("background") else None
+        if ids := list(filter(None, (own, self._conversation or later))):
+            await self._checker.turn.stored_as(*ids)
 
     async def _settle(self) -> bytes:
         for draft in self._forget_drafts():
             call = draft.call()
             if refusal := await self._checker.check(call):
-                _retell(draft, items.stand_in(draft.item(), refusal))
+                retell(draft, items.stand_in(draft.item(), refusal))
             if refusal or "".join(draft.deltas).strip() or not draft.deltas:
                 self._unfilled_ids.discard(call.id)
         return self._backlog.release()
@@ -224,8 +216,8 @@ class ResponsesGate(EventGate):
             self._places[item_id] = index
             require_few(len(self._places))
 
-    def _begin(self, index: int | None) -> _Draft:
-        draft = self._open[index] = _Draft(index)
+    def _begin(self, index: int | None) -> Draft:
+        draft = self._open[index] = Draft(index)
         self._drafts.append(draft)
         require_few(len(self._drafts))
         self._remember(index, None)
@@ -235,7 +227,7 @@ class ResponsesGate(EventGate):
         self._past[index] = servers_kind
         require_few(len(self._past))
 
-    def _forget_drafts(self) -> list[_Draft]:
+    def _forget_drafts(self) -> list[Draft]:
         drafts, self._drafts, self._open = self._drafts, [], {}
         return drafts
 
@@ -252,26 +244,3 @@ class ResponsesGate(EventGate):
 
 def _output(response: Item) -> list[Item]:
     return [items.read_item(item) for item in array(response.get("output"))]
-
-
-def _is_result(item: Item) -> bool:
-    return string(item.get("type")).endswith("_output") and bool(item.get("call_id"))
-
-
-def _retell(draft: _Draft, item: Item) -> None:
-    """Put a plain telling of `item` in the place of all that was said about a denied call."""
-    key, stem, text = items.NAMED[item["type"]], _ARGUMENT_EVENTS[item["type"]], items.text_of(item)
-    first, last = draft.events[0], draft.events[-1]
-    story: tuple[tuple[str, Item], ...] = (
-        (_ADDED, {"item": {**item, key: "", "status": "in_progress"}}),
-        (f"{stem}.delta", {"item_id": item.get("id"), "delta": text}),
-        (f"{stem}.done", {"item_id": item.get("id"), "name": item["name"], key: text}),
-        (_DONE, {"item": item}),
-    )
-    start, end = (held.body.get("sequence_number") for held in (first, last))
-    for held in draft.events:
-        held.raw = b""
-    for step, (kind, details) in enumerate(story):
-        number = min(start + step, end) if isinstance(start, int) and isinstance(end, int) else step
-        body = {"type": kind, "sequence_number": number, "output_index": draft.index, **details}
-        first.raw += sse.encode(strict_json.dumps(body), kind.encode())

@@ -23,14 +23,20 @@ class ResponsesPrompt(JsonPrompt):
 
     @property
     def continues(self) -> str | None:
-        document = self.document
-        conversation = string_at(document, "conversation") or string_at(document, "conversation", "id")
-        return string_at(document, "previous_response_id") or conversation
+        return string_at(self.document, "previous_response_id") or self._conversation
+
+    @property
+    def _conversation(self) -> str | None:
+        return string_at(self.document, "conversation") or string_at(self.document, "conversation", "id")
 
     @property
     def settings(self) -> Entry:
-        hosted = [tool for tool in offered_tools(self.document) if tool.get("type") != "function"]
-        return super().settings | {"tools": hosted, "metadata": {"entity_id": devui_entity(self.document)}}
+        shells = [tool for tool in offered_tools(self.document) if tool.get("type") in items.SHELLS]
+        return super().settings | {
+            "tools": shells,
+            "metadata": {"entity_id": devui_entity(self.document)},
+            "conversation": self._conversation,
+        }
 
     def _preamble(self) -> Iterator[Message]:
         if "instructions" in self.document:
