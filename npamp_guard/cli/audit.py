@@ -18,7 +18,7 @@ from npamp_guard.evidence.log_files import chains_at
 from npamp_guard.evidence.reading import ChainReader
 from npamp_guard.evidence.selection import Selection
 from npamp_guard.evidence.verify import Broken, Intact, read_head_file, verify
-from npamp_guard.evidence.wording import call_text, outcome_text, verdict_text
+from npamp_guard.evidence.wording import call_text, outcome_text, user_text, verdict_text
 from npamp_guard.identity import key_text
 from npamp_guard.settings.values import parse_public_key
 
@@ -162,12 +162,18 @@ def _as_text(record: Record, call: Record | None) -> str | None:
     if record["kind"] == "decision":
         why = record["rule"] if record["decision"] == "allow" else f"{record['rule']}: {record['reason']}"
         text = f"{verdict_text(record):<11} {call_text(record)}  {record['effect']}  {record['url']}  [{why}]"
+        if user := user_text(record):
+            text += f"  for {user}"
+        if "approver" in record:
+            text += f"  answered by {record['approver']}"
         return f"{when} {record['side']:<7} {printable(text, 1000)}"
     if record["kind"] == "outcome":
         if call is not None and record["outcome"] == Outcome.REFUSED and call["decision"] == "deny":
             return None  # The decision's line has said it.
         what = call_text(call) if call else f"span {record['span_id']}"
         text = f"{'':<11} {what}  -> {outcome_text(record)} in {record['duration_ms']:.1f} ms"
+        if "reason" in record:
+            text += f"  [{record['reason']}]"
         return f"{when} {record['side']:<7} {printable(text, 1000)}"
     if record["kind"] == "checkpoint":
         return f"{when} guard   {record['why']}" if record.get("why") in ("start", "close") else None

@@ -8,7 +8,7 @@ from pydantic_core import to_json
 from npamp_guard.evidence import Record
 from npamp_guard.evidence.call_rows import CallRow, Fate, Sighting
 from npamp_guard.evidence.waterfall import Bar
-from npamp_guard.evidence.wording import ending_text, outcome_text, row_name, verdict_text
+from npamp_guard.evidence.wording import ending_text, outcome_text, row_name, user_text, verdict_text
 
 type Json = dict[str, Any]
 
@@ -20,13 +20,14 @@ _PLACED = _OF_THE_CHAIN | {
     *("http_method", "server", "derived", "basis", "origin", "omitted", "altered", "session", "run"),
     *("effect", "decision", "reason", "remedy", "enforced", "policy", "held", "approver", "caller"),
     *("claimed", "parent_span_id", "link", "call_id", "asked_in", "answers"),
+    *("user", "user_verified", "user_issuer", "embedding_model"),
 }
 _PLACED_OF_AN_OUTCOME = _OF_THE_CHAIN | {
     *("side", "trace_id", "span_id", "outcome", "duration_ms", "first_chunk_ms", "status", "error"),
     *("model", "input_tokens", "output_tokens", "reason", "remedy"),
 }
 _OTHER_WORDS = {Fate.DENIED: "deny refused", Fate.HELD: "require_approval waiting", Fate.OK: "allowed"}
-_REFUSING_WORDS = ("blocked", "refused", "denied")
+_REFUSING_WORDS = ("blocked", "refused", "denied", "withheld")
 
 
 def _text(value: object) -> str:
@@ -39,6 +40,7 @@ def words_of_call(row: CallRow, fate: Fate) -> str:
         decision, outcome = sighting.decision, sighting.outcome
         words += [decision[name] or "" for name in _SEARCHED]
         words += [_text(decision[name]) for name in decision.keys() - _PLACED]
+        words += [decision.get("user", ""), decision.get("embedding_model", "")]
         if decision["decision"] != "allow" or "approver" in decision:
             words += [decision["reason"], decision.get("approver", "")]
         if outcome is not None:
@@ -84,6 +86,7 @@ def summary(position: int, entry: CallRow | Record) -> Json:
         "name": call["tool"] or row_name(entry),
         "protocol": "local" if call["origin"] == "model" and not call.get("server") else call["protocol"],
         "agent": call["agent"],
+        "user": user_text(call),
         "effect": entry.effect,
         "fate": fate,
         "note": entry.ruling.rule if ruled else answered or _plain_ending(entry),
@@ -95,8 +98,12 @@ def summary(position: int, entry: CallRow | Record) -> Json:
 def _plain_ending(row: CallRow) -> str:
     """Less the word that the fate already says."""
     ending = ending_text(row)
+    if rewrites := [note for seen in row.sightings for note in seen.decision.get("rewrites", ())]:
+        return f"rewritten: {', '.join(dict.fromkeys(rewrites))}"
+    if ending == "not ended":
+        return ""
     word, _, details = ending.partition(" (")
-    return details.removesuffix(")") if word.lower() == row.fate else ending
+    return details.removesuffix(")") if word.lower() == row.fate else ending.removeprefix(f"{row.fate}; ")
 
 
 def detail(entry: CallRow | Record) -> Json:
@@ -116,6 +123,7 @@ def detail(entry: CallRow | Record) -> Json:
         "approver": entry.approver,
         "held_ms": entry.held_ms,
         "agent": call["agent"],
+        "user": user_text(call),
         "asked_by": entry.sightings[0].decision["origin"],
         "url": call.get("server", "") if call["origin"] == "model" else call["url"],
         "effect": entry.effect,

@@ -193,6 +193,7 @@ class TraceFacts:
     session_id: str | None = None
     protocol_version: str | None = None
     streaming: bool = False
+    embedding_model: str | None = None  # empty, if a request for embeddings names none
     traceparent: object = None  # from the message itself, so of any type
     tracestate: object = None
     baggage: object = None

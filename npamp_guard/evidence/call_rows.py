@@ -124,7 +124,9 @@ class CallRow:
         ended = _FATES.get(main.outcome["outcome"], Fate.FAILED)
         if ended is Fate.CANCELLED and self.is_listening:
             return Fate.OK  # that is how such a stream ends
-        if ended is Fate.RELEASED and (self.ran_ms or main.decision["origin"] != "model"):
+        if ended is Fate.RELEASED and (
+            main.decision["origin"] != "model" or (self.ran_ms and self.runs_in_the_app)
+        ):
             return Fate.OK
         return ended
 

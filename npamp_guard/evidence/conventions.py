@@ -27,6 +27,12 @@ type Attributes = dict[str, str | int | float | bool]
 _HTTP_METHODS = frozenset({"GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS", "CONNECT", "TRACE"})
 _OPENAI_API_TYPES = {"chat": "chat_completions", "responses": "responses"}
 _AZURE_HOSTS = (".openai.azure.com", ".services.ai.azure.com", ".cognitiveservices.azure.com")
+# `gen_ai.provider.name`, where it is not the protocol's name; and where the host's ending changes it.
+_PROVIDERS = {"gemini": "gcp.gemini", "bedrock": "aws.bedrock"}
+_PROVIDER_HOSTS = {
+    "openai": dict.fromkeys(_AZURE_HOSTS, "azure.ai.openai"),
+    "gemini": {"aiplatform.googleapis.com": "gcp.vertex_ai"},
+}
 _RPC_CODE = re.compile(r"-?[0-9]{1,10}")
 _ERROR_NAME = re.compile(r"[\w.-]{1,64}", re.ASCII)
 
@@ -90,23 +96,18 @@ def operation_of(call: Record) -> Operation:
     role = "client" if call["side"] == Side.INGRESS else "server"
     executes: Attributes = {"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": tool} if tool else {}
     if call["origin"] == Origin.MODEL:
-        return Operation(f"execute_tool {tool}", executes)
+        return Operation(f"execute_tool {tool}" if tool else method, executes)
     if protocol == Protocol.MCP and method not in _HTTP_METHODS:
         name = f"{method} {tool}" if tool else method
         return Operation(name, {"mcp.method.name": method} | executes, f"mcp.{role}.operation.duration")
     if protocol == Protocol.A2A and method not in _HTTP_METHODS:
         name = A2A_1_0_NAMES.get(method) or method
         return Operation(name, {"a2a.method.name": name}, f"a2a.{role}.operation.duration")
-    if protocol == Protocol.OPENAI and method in _OPENAI_API_TYPES:
-        azure = _address(call["url"])[0].endswith(_AZURE_HOSTS)
-        attributes: Attributes = {
-            "gen_ai.operation.name": "chat",
-            "gen_ai.provider.name": "azure.ai.openai" if azure else "openai",
-            "openai.api.type": _OPENAI_API_TYPES[method],
-        }
-        metric = "gen_ai.client.operation.duration" if role == "client" else "gen_ai.server.request.duration"
-        attributes |= _renamed(call, {"model": "gen_ai.request.model"})
-        return Operation(f"chat {call.get('model', '')}".rstrip(), attributes, metric)
+    if "embedding_model" in call:
+        return _model_operation(call, "embeddings", call["embedding_model"])
+    if protocol in MODEL_APIS and call["basis"] == EffectSource.INVOCATION:
+        name = "generate_content" if protocol == "gemini" else "chat"
+        return _model_operation(call, name, call.get("model", ""))
     if call["basis"] == EffectSource.INVOCATION and protocol in (Protocol.AGUI, Protocol.DURABLE):
         attributes = {
             "gen_ai.operation.name": "invoke_agent",
@@ -115,6 +116,22 @@ def operation_of(call: Record) -> Operation:
         return Operation(f"invoke_agent {call.get('callee', '')}".rstrip(), attributes)
     verb = call.get("http_method", method)
     return Operation(verb if verb in _HTTP_METHODS else "HTTP", {})
+
+
+def _model_operation(call: Record, name: str, model: str) -> Operation:
+    protocol, host = call["protocol"], _address(call["url"])[0]
+    by_host = (
+        provider for ending, provider in _PROVIDER_HOSTS.get(protocol, {}).items() if host.endswith(ending)
+    )
+    provider = next(by_host, _PROVIDERS.get(protocol) or str(protocol))
+    attributes: Attributes = {"gen_ai.operation.name": name, "gen_ai.provider.name": provider}
+    if model:
+        attributes["gen_ai.request.model"] = model
+    if protocol == Protocol.OPENAI and call["method"] in _OPENAI_API_TYPES:
+        attributes["openai.api.type"] = _OPENAI_API_TYPES[call["method"]]
+    is_client = call["side"] == Side.INGRESS
+    metric = "gen_ai.client.operation.duration" if is_client else "gen_ai.server.request.duration"
+    return Operation(f"{name} {model}".rstrip(), attributes, metric)
 
 
 def call_attributes(call: Record) -> Attributes:
@@ -155,7 +172,7 @@ def decision_attributes(decision: Record) -> Attributes:
 def outcome_attributes(call: Record, outcome: Record) -> Attributes:
     attributes = _renamed(outcome, _OF_AN_OUTCOME)
     if "first_chunk_ms" in outcome:
-        name = "gen_ai.response" if call["protocol"] == Protocol.OPENAI else "npamp"
+        name = "gen_ai.response" if call["protocol"] in MODEL_APIS else "npamp"
         attributes[f"{name}.time_to_first_chunk"] = outcome["first_chunk_ms"] / 1000
     if kind := error_type(outcome):
         attributes["error.type"] = kind

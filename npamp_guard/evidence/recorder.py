@@ -209,7 +209,7 @@ class Evidence:
         facts: TraceFacts | None = None,
     ) -> CallRecorder:
         parent = parent or self._run_context
-        described = self._with.describe.call(call, side, session)
+        described = self._with.describe.call(call, side, session, facts.embedding_model if facts else None)
         tracer = self._exporter and self._exporter.tracer
         span = tracer.start(call, described, parent, link, facts) if tracer else None
         ties = f',"parent_span_id":"{parent.span_id}"' if parent else ""  # Hex needs no escaping.

@@ -57,12 +57,14 @@ class Describer:
         self._run = {"run": run_id} if run_id else {}
         self._known: LRUCache[tuple[Any, ...], Described] = LRUCache(limits.CACHE_ENTRIES)
 
-    def call(self, call: Call, side: Side, session: str) -> Described:
+    def call(self, call: Call, side: Side, session: str, embedding_model: str | None = None) -> Described:
         has_arguments = call.arguments not in _NOTHING
         key = (_ALL_BUT_THE_BODY(call), side, session, has_arguments, call.content not in _NOTHING)
         known = self._known.get(key) or self._remember(
             key, {"side": str(side), **self._call(call), "session": self._scrub.name(session), **self._run}
         )
+        if embedding_model is not None:
+            known = _described(known.fields | {"embedding_model": self._scrub.name(embedding_model)})
         # Any other call's arguments may be a prompt: a model's, an agent's, or that of MCP sampling.
         if self._record.arguments and has_arguments and call.tool is not None:
             known = self._including(known, "arguments", call.arguments, self._scrub)
@@ -152,9 +154,9 @@ class Describer:
         if verdict.remedy:
             fields["remedy"] = self._scrub.text(verdict.remedy)
         if verdict.approver:
-            fields["approver"] = approver = self._scrub.person(verdict.approver)
-            if verdict.reason == f"Approved by {verdict.approver}.":
-                fields["reason"] = f"Approved by {approver}."
+            fields["approver"] = self._scrub_user.name(verdict.approver)
+            if verdict.allowed:  # The reason names them.
+                fields["reason"] = self._scrub_user.text(verdict.reason)
         return fields
 
 

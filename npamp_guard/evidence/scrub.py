@@ -13,7 +13,6 @@ CUT = "…"
 
 _URL_IN_TEXT = re.compile(r"://[^\s\"<>`]+")
 _USERINFO = re.compile(r"://[^/?#]*@")
-_EMAIL_ADDRESS = re.compile(r"[\w.+'-]{1,64}@[\w.-]{1,128}")
 _PARAMETER = re.compile(r"[A-Za-z_$][\w.$\[\]-]{0,31}(?==[^=])", re.ASCII)
 
 
@@ -44,12 +43,6 @@ class Scrubber:
 
     def name(self, text: str) -> str:
         return self.text(text, limits.NAME_CHARS)
-
-    def person(self, name: str) -> str:
-        """Someone who signed in. Their name is often an e-mail address, which is not masked here."""
-        if (address := _EMAIL_ADDRESS.match(name)) is None:
-            return self.name(name)
-        return address[0] + self.name(name[address.end() :])
 
     def url(self, url: str) -> str:
         return self.text(without_credentials(url))

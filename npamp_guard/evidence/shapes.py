@@ -42,7 +42,8 @@ _SHAPES = {
         | {"protocol": _TEXT, "tool": core_schema.nullable_schema(_TEXT), "enforced": _FLAG}
         | {"decision": _one_of(Decision), "effect": _EFFECT, "derived": _EFFECT}
         | {"basis": _one_of(EffectSource), "origin": _one_of(Origin)},
-        dict.fromkeys(("server", "http_method", "caller", "callee", "model"), _TEXT)
+        dict.fromkeys(("server", "http_method", "caller", "callee", "model", "embedding_model"), _TEXT)
+        | dict.fromkeys(("user", "approval"), _TEXT)
         | dict.fromkeys(("remedy", "approver", "run", "parent_span_id", "call_id", "asked_in"), _TEXT)
         | dict.fromkeys(("reaches", "rewrites", "omitted", "altered", "answers"), _TEXTS)
         | {"claimed": _EFFECT, "blindness": _one_of(Uninspectable), "unlabeled": _FLAG, "held": _FLAG},

@@ -21,8 +21,21 @@ def call_text(decision: Record) -> str:
     if decision["origin"] == "model":
         return f"{agent}model asks for {decision['tool']}"
     asker = "server asks " if decision["origin"] == "server" else ""
-    target = decision["tool"] or decision.get("model") or decision.get("callee") or ""
+    target = (
+        decision["tool"]
+        or decision.get("model")
+        or decision.get("embedding_model")
+        or decision.get("callee")
+        or ""
+    )
     return f"{agent}{asker}{decision['protocol']} {decision['method']} {target}".rstrip()
+
+
+def user_text(decision: Record) -> str:
+    """Whether it is verified comes first, so that no name can pass for that."""
+    if not decision.get("user"):
+        return ""
+    return f"({'verified' if decision.get('user_verified') else 'unverified'}) {decision['user']}"
 
 
 def outcome_text(outcome: Record) -> str:

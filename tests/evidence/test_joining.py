@@ -46,9 +46,15 @@ class Log:
         return span
 
     def turn(self, at, **fields):
-        near = self.seen(at, protocol="openai", method="chat", took=0.1, **fields)
+        near = self.seen(at, protocol="openai", method="chat", basis="invocation", took=0.1, **fields)
         return near, self.seen(
-            at + 0.01, protocol="openai", method="chat", side="egress", parent=near, **fields
+            at + 0.01,
+            protocol="openai",
+            method="chat",
+            basis="invocation",
+            side="egress",
+            parent=near,
+            **fields,
         )
 
     def asked(self, at, turn, tool, **fields):

@@ -45,8 +45,14 @@ export function showFilters() {
 
 function drawRow() {
   const row = el("details", [el("summary.call"), el("div.detail")]);
-  row.addEventListener("toggle", () => row.open && loadDetail(row));
+  row.addEventListener("toggle", () => row.open && loadDetail(row).then(() => reveal(row)));
   return row;
+}
+
+/** Scrolls the list, and never the page, where a held call's buttons could come under the pointer. */
+function reveal(row) {
+  const [own, view] = [row, list].map((element) => element.getBoundingClientRect());
+  if (row.open && own.bottom > view.bottom) list.scrollTop += Math.min(own.bottom - view.bottom, own.top - view.top);
 }
 
 function updateRow(row, entry) {
@@ -58,7 +64,7 @@ function updateRow(row, entry) {
   summary.classList.toggle("dated", moment(entry.time) !== clock(entry.time));
   summary.replaceChildren(
     cell("span.time", moment(entry.time), entry.time),
-    cell("span.agent", entry.agent, entry.agent),
+    cell("span.agent", entry.agent, entry.user ? `${entry.agent}, for ${entry.user}` : entry.agent),
     cell("span.name", [el("span.muted", `${entry.protocol ?? "event"} `), el("b", entry.name)], entry.name),
     el("span.effect", [entry.effect && tag(entry.effect)]),
     cell("span.result", [FATES[entry.fate] && tag(entry.fate, FATES[entry.fate]), el("span.muted", entry.note)], entry.note),
@@ -107,6 +113,7 @@ function drawDetail(detail, entry) {
       ...further,
       Effect: `${detail.effect} (${detail.basis})`,
       Agent: `${detail.agent}, asked by the ${detail.asked_by}`,
+      User: detail.user,
       URL: detail.url,
       Time: time,
       Seen: detail.sightings.map(sighting),

@@ -54,7 +54,9 @@ class McpAdapter:
             return ParsedRequest(Protocol.WEBSOCKET, (call,), _TransportExchange(request, self._sessions))
         if request.websocket or request.body or request.method not in _BODILESS_METHODS:
             return None
-        if not is_announced(request):
+        # OAuth discovery carries MCP's version header too.
+        is_discovery = "/.well-known/" in request.target and not sse.is_accepted(request.headers)
+        if not is_announced(request) or (is_discovery and request.method == "GET"):
             return None
         call = replace(plain, protocol=Protocol.MCP, method=_BODILESS_METHODS[request.method])
         return ParsedRequest(Protocol.MCP, (call,), _TransportExchange(request, self._sessions))

@@ -17,6 +17,7 @@ from npamp_guard.protocols.models import unread
 from npamp_guard.protocols.models.exchange import ModelApi
 from npamp_guard.protocols.models.openai.chat import ChatGate
 from npamp_guard.protocols.models.openai.chat_prompt import ChatPrompt
+from npamp_guard.protocols.models.openai.embeddings import EmbeddingsExchange
 from npamp_guard.protocols.models.openai.responses import ResponsesGate
 from npamp_guard.protocols.models.openai.responses_prompt import ResponsesPrompt
 from npamp_guard.protocols.models.requests import (
@@ -78,6 +79,11 @@ def recognise(request: Request, document: Any, plain: Call) -> ParsedRequest | N
     if members and (unread.api_of(request, path, members) or agui.is_run(request, members)):
         return None
     if _SIDE_ROUTE.search(path):
+        if request.method == "POST" and path.endswith("/embeddings"):
+            exchange = EmbeddingsExchange(OpenAIErrors(None), _model_of(path, members) or "")
+            return ParsedRequest(
+                Protocol.OPENAI, (replace(plain, protocol=Protocol.OPENAI),), exchange, document
+            )
         # A conversation is session state (NPAMP-MAP-MSAGENTFW §5).
         sets_state = request.method == "POST" and _CONVERSATION.search(path)
         effect = Effect.IDEMPOTENT_WRITE if sets_state else plain.effect
@@ -132,17 +138,21 @@ def _invocation(
     strict_json.require_exact_keys(document, _KEYS)
     if isinstance(metadata := document.get("metadata"), dict):
         strict_json.require_exact_keys(metadata, ("entity_id",))
-    deployment = _AZURE_DEPLOYMENT.search(path)  # Azure runs this, whatever model the body names
     call = invocation(
         plain,
         Protocol.OPENAI,
         api.name,
         document,
-        model=deployment[1] if deployment else string_at(document, "model"),
+        model=_model_of(path, document),
         callee=devui_entity(document),
         reaches=_hosted_urls(document),
     )
     return _parsed(request, call, document, api)
+
+
+def _model_of(path: str, document: dict[str, Any]) -> str | None:
+    deployment = _AZURE_DEPLOYMENT.search(path)  # Azure runs this, whatever model the body names
+    return deployment[1] if deployment else string_at(document, "model")
 
 
 def _hosted_urls(document: dict[str, Any]) -> tuple[str, ...]:
