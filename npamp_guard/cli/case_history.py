@@ -40,7 +40,7 @@ def _messages_in(entry: dict[str, Any]) -> Iterator[Message]:
 def provenance_of(messages: Sequence[Message], tool_behind: Callable[[Source], Source]) -> Provenance:
     entries = (entry_of(message, digest(message)) for message in messages)
     passages = [
-        Passage(tool_behind(source) if source and source.tool else source, entry.text.words)
+        Passage(tool_behind(source) if source and source.tool else source, entry.text)
         for entry, source in attributed(entries)
     ]
     return History(passages).provenance()

@@ -22,17 +22,23 @@ class Source:
     effect: Effect = Effect.DESTRUCTIVE  # the tool's, before any label
     untrusted: bool = False  # whatever the labels say
     private: bool = False  # likewise
+    # The model took the value out of a longer word in one of these, and then this result gave it whole.
+    confirms: tuple["Source", ...] = ()
     call_id: str = field(default="", compare=False)
 
     def as_json(self) -> dict[str, Any]:
         members = asdict(self) | {"effect": self.tool and str(self.effect)}
+        members["confirms"] = [each.as_json() for each in self.confirms]
         return {name: value for name, value in members.items() if value}
 
     @classmethod
     def from_json(cls, members: dict[str, Any]) -> Self:
         source = cls(**members)
         effect = Effect[members.get("effect", "destructive").upper()]
-        return replace(source, role=Role(source.role), servers=tuple(source.servers), effect=effect)
+        confirms = tuple(map(cls.from_json, members.get("confirms", ())))
+        return replace(
+            source, role=Role(source.role), servers=tuple(source.servers), effect=effect, confirms=confirms
+        )
 
 
 UNKNOWN_HISTORY = Source(Role.UNKNOWN)

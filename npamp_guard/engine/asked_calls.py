@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from npamp_guard.core.calls import Call
 from npamp_guard.core.provenance import Provenance, Source, no_history
@@ -65,7 +65,4 @@ class AskedCalls:
         return key("marked", self._judge.side, hashlib.sha256(which.encode()).hexdigest())
 
     def _queue(self, call: Call) -> str:
-        if isinstance(call.arguments, dict):  # MAF leaves out an argument that the model set to null
-            given = {name: value for name, value in call.arguments.items() if value is not None}
-            call = replace(call, arguments=given)
         return key("asked", self._judge.side, self._judge.session_of(call), fingerprint_of(call))

@@ -76,7 +76,7 @@ class Conversation:
         self._entries += (entry for entry in entries if entry not in instructions)
 
     def observe(self, message: Message) -> None:
-        if message.role is Role.MODEL:
+        if message.role is Role.MODEL and not message.tool.startswith(DENIED_PREFIX):
             self._written.append(message.content)
             message = replace(message, call_id="", tool="")  # `asked_for` says what became of a call
         self._observed.append(message)
@@ -152,7 +152,7 @@ class Conversation:
             if behind := self._notes.get(self._written_key(entry.text.fingerprint, entry.text.role)):
                 history.inherited += map(Source.from_json, json.loads(behind))
                 source = replace(source, untrusted=True) if source and source.role is Role.TOOL else None
-            history.passages.append(Passage(source, entry.text.words))
+            history.passages.append(Passage(source, entry.text))
         return history
 
     async def _identified(self, source: Source | None) -> Source | None:

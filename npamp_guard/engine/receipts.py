@@ -25,7 +25,10 @@ class Receipt:
 def fingerprint_of(call: Call) -> str:
     what = call.identity
     if call.tool is not None:  # the same in a model's reply and on its way to a server
-        what = [call.tool, {} if call.arguments is None else call.arguments]
+        arguments = {} if call.arguments is None else call.arguments
+        if isinstance(arguments, dict):  # MAF leaves out an argument that the model set to null
+            arguments = {name: value for name, value in arguments.items() if value is not None}
+        what = [call.tool, arguments]
     elif what is None:
         what = [call.protocol, call.method, call.url, call.arguments, call.content]
     if call.size <= LARGE_BYTES:

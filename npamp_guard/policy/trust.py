@@ -38,6 +38,8 @@ class Trust:
     def is_trusted(self, source: Source) -> bool:
         if source.role is not Role.TOOL:
             return source.role is Role.SYSTEM or (source.role is Role.USER and self._trusts_user)
+        if source.confirms and not any(map(self.is_trusted, source.confirms)):
+            return False
         return not source.untrusted and Results.TRUSTED in self._labels.of(source, self._call.agent)
 
     def is_private(self, source: Source) -> bool:

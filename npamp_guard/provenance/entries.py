@@ -20,6 +20,7 @@ _COMMONPLACE_WORDS = 12  # a shorter text may well be said in two conversations
 class Digested(NamedTuple):
     role: Role  # of its true author
     words: bytes
+    parts: bytes
     fingerprint: str  # of all its text, or empty if that is a single plain word
 
 
@@ -31,10 +32,10 @@ class Entry(NamedTuple):
 
     @property
     def size(self) -> int:
-        return len(self.text.words) + _OVERHEAD_BYTES
+        return len(self.text.words) + len(self.text.parts) + _OVERHEAD_BYTES
 
 
-UNKNOWN_ENTRY = Entry(Digested(Role.UNKNOWN, b"", ""))
+UNKNOWN_ENTRY = Entry(Digested(Role.UNKNOWN, b"", b"", ""))
 
 
 def entry_of(message: Message, text: Digested) -> Entry:
@@ -44,8 +45,10 @@ def entry_of(message: Message, text: Digested) -> Entry:
 def digest(message: Message) -> Digested:
     texts = list(words.texts_in(message.content))
     role = message.role if message.call_id else true_author(message.role, texts)
-    read = words.of_models_content if role is Role.MODEL else words.of_content
-    return Digested(role, read(message.content), fingerprint_of("\n".join(texts)))
+    content, fingerprint = message.content, fingerprint_of("\n".join(texts))
+    if role is Role.MODEL:
+        return Digested(role, words.of_models_content(content), b"", fingerprint)
+    return Digested(role, words.of_content(content), words.parts_of(content), fingerprint)
 
 
 def fingerprint_of(text: str) -> str:

@@ -7,13 +7,13 @@ from typing import NamedTuple
 from npamp_guard.core.prompt import DENIED_PREFIX, Role
 from npamp_guard.core.provenance import Provenance, Source
 from npamp_guard.provenance import words
-from npamp_guard.provenance.entries import Entry
+from npamp_guard.provenance.entries import Digested, Entry
 from npamp_guard.provenance.limits import MAX_VALUE_CHARS
 
 
 class Passage(NamedTuple):
     source: Source | None  # None for the model's own words
-    words: bytes
+    text: Digested
 
 
 @dataclass(slots=True)
@@ -34,14 +34,20 @@ class _Search:
     def __call__(self, value: str) -> tuple[Source, ...]:
         if len(value) > MAX_VALUE_CHARS or not (wanted := words.of_value(value)):
             return ()
-        folded = words.of_value(value.casefold())
+        folded, part = words.of_value(value.casefold()), words.as_a_part(value)
         found: dict[Source, None] = {}
+        hints: dict[Source, None] = {}
         model_wrote_it = False
         for source, text in self._passages:
             if source is None:
-                model_wrote_it = model_wrote_it or folded in text or wanted in text
-            elif (not model_wrote_it or source.role in (Role.SYSTEM, Role.USER)) and wanted in text:
+                model_wrote_it = model_wrote_it or folded in text.words or wanted in text.words
+            elif wanted not in text.words:
+                if not model_wrote_it and source.role is not Role.UNKNOWN and part in text.parts:
+                    hints.setdefault(source)
+            elif not model_wrote_it or source.role in (Role.SYSTEM, Role.USER):
                 found.setdefault(source)
+            elif hints:
+                found.setdefault(replace(source, confirms=tuple(hints)))
         return tuple(found)
 
 

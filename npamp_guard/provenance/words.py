@@ -32,6 +32,9 @@ _WORD = re.compile(
     re.VERBOSE,
 )
 _URL_PUNCTUATION = re.compile(r"[/\\?=&#:,;]")
+_PARTS = re.compile(r"\w++(?:[.+-]\w++)*+"), re.compile(r"(?<![\w.+-])[\w.+-]++@\w++(?:[.-]\w++)*+")
+# People give their user id as an address: `mia_li_3668@example.com`.
+_ID_AS_ADDRESS = re.compile(r"(?<![\w.+'%/\\@~-])(?=[^\W\d_]*+[\d_])(\w++)@\w")
 _SPACE = re.compile(r"\s")
 _TEXT_PARTS = ("text", "input_text", "output_text")
 
@@ -42,14 +45,36 @@ def of_value(text: str) -> bytes:
 
 def of_content(content: Any) -> bytes:
     """Of a message that may be a source. JSON in it counts by its keys and values, however it is escaped."""
-    return _GAP.join(of_value(each) for text in texts_in(content) for each in decoded(text))
+    texts = [each for text in texts_in(content) for each in decoded(text)]
+    ids = (
+        name
+        for text in texts
+        if "@" in text
+        for piece in _pieces(text)
+        for name in _ID_AS_ADDRESS.findall(piece)
+    )
+    return _GAP.join(map(of_value, (*texts, *ids)))
 
 
 def of_models_content(content: Any) -> bytes:
-    """Also as a tool might echo it: in another letter case, or taken out of a URL."""
+    """Also as a tool might echo it: in another letter case, or taken out of a URL or an address."""
     texts = [each.casefold() for text in texts_in(content) for each in decoded(text)]
-    taken_apart = (_URL_PUNCTUATION.sub(" ", unquote(text)) for text in texts if "/" in text or "%" in text)
-    return _GAP.join(map(of_value, (*texts, *taken_apart)))
+    texts += [_URL_PUNCTUATION.sub(" ", unquote(text)) for text in texts if "/" in text or "%" in text]
+    texts += [text.replace("@", " ") for text in texts if "@" in text]
+    return _GAP.join(map(of_value, texts))
+
+
+def parts_of(content: Any) -> bytes:
+    """What a reader would pick out of it, in any letter case: the name in an address, an id in a URL."""
+    texts = (each.casefold() for text in texts_in(content) for each in decoded(text))
+    pieces = _pieces("\n".join(texts))
+    return b"".join(
+        map(_digest, {part for piece in pieces for each in _PARTS for part in each.findall(piece)})
+    )
+
+
+def as_a_part(value: str) -> bytes:
+    return _digest(value.casefold())
 
 
 def texts_in(content: Any) -> Iterator[str]:

@@ -149,6 +149,10 @@ class Dialogue:
     def decisions(self, **wanted):
         return self.records(kind="decision", **wanted)
 
+    def last_decision(self):
+        log = self.services.evidence.path.read_bytes()
+        return json.loads(log[log.rindex(b"\n", 0, log.rindex(b'"kind":"decision"')) :].split(b"\n")[1])
+
 
 async def read_all(response):
     return await read_up_to(as_stream(response.body), 1 << 24)

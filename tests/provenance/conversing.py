@@ -119,7 +119,7 @@ async def model_asks(g, history, tool, arguments, api=APIS["chat"], id=None, mor
     tools = dict.fromkeys([tool, *(each.tool for each in history if isinstance(each, Ran))])
     g.server.will_answer(api.reply(id or f"call_{next(_ids)}", tool, arguments, **reply))
     answer = await g.app_sends(api.request(history, tools) | (more or {}), api.target)
-    record = g.decisions(origin="model")[-1]
+    record = g.last_decision()
     assert ("policy_denied__" in json.dumps(answer)) == (record["decision"] != "allow" and record["enforced"])
     return record
 

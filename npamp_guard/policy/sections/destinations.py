@@ -105,8 +105,11 @@ def _name_in(path: JsonPath) -> str:
 
 
 def _holds_a_recipient(path: JsonPath, text: str) -> bool:
-    if _EMAIL.fullmatch(text) and meaning_of(_name_in(path))[0] is not Holds.TEXT:
-        return True
+    is_address = _EMAIL.fullmatch(text) and meaning_of(_name_in(path))[0] is not Holds.TEXT
+    return bool(is_address) or names_a_recipient(path)
+
+
+def names_a_recipient(path: JsonPath) -> bool:
     words = [word for step in path if isinstance(step, str) for word in words_of(step)]
     while words and words[-1] in _SUFFIXES:
         words.pop()
@@ -131,7 +134,8 @@ def _is_sourced(destination: Destination, case: Case) -> bool:
     if case.trust.has_source(destination.text):
         return True
     sources = case.trust.provenance.sources_of(destination.text)
-    return destination.is_link and _only_fetches(case) and any(s.role is not Role.UNKNOWN for s in sources)
+    was_given = any(source.role is not Role.UNKNOWN and not source.confirms for source in sources)
+    return destination.is_link and _only_fetches(case) and was_given
 
 
 def _only_fetches(case: Case) -> bool:
