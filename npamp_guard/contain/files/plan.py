@@ -90,9 +90,10 @@ def _with_exceptions(restrictions: list[Mount], shared: list[str], needed: set[s
     """Outermost first, so that the rule which names a path most closely is the one that holds there."""
     mounts = list(dict.fromkeys(restrictions))
     closed = {mount.path for mount in mounts if mount.view is not View.READ_ONLY}
+    beneath_closed = tuple(path.rstrip("/") + "/" for path in closed)
     restricted = {"/dev", *(mount.path for mount in mounts)}
     mounts += [Mount(path, View.RESTORED) for path in set(shared) if restricted & set(parents(path))]
-    for path in _outermost(path for path in needed if closed & set(parents(path)) and path not in closed):
+    for path in _outermost(path for path in needed if path.startswith(beneath_closed) and path not in closed):
         if not any(is_within(path, share) for share in shared):
             mounts += [Mount(path, View.RESTORED), Mount(path, View.READ_ONLY)]
     return sorted(mounts, key=lambda mount: len(Path(mount.path).parts))

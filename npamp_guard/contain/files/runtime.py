@@ -57,11 +57,10 @@ class Runtime:
 
     paths: set[str] = field(default_factory=set)
     import_folders: set[str] = field(default_factory=set)  # which Python must list, to find modules there
+    package_folders: set[str] = field(default_factory=set)  # each interpreter's site-packages
 
     def certifi_bundles(self) -> Iterator[str]:
-        for path in self.paths:
-            for pattern in ("certifi", "python*/*-packages/certifi"):
-                yield from glob(f"{escape(path)}/{pattern}/cacert.pem")
+        return (f"{folder}/certifi/cacert.pem" for folder in self.package_folders)
 
 
 def app_runtime(command: Sequence[str], environment: Mapping[str, str], project: str) -> Runtime:
@@ -75,7 +74,8 @@ def app_runtime(command: Sequence[str], environment: Mapping[str, str], project:
     runtime.paths.update(filter(os.path.isfile, scripts))
     folders = {os.path.dirname(script) for script in scripts} or {project}
     folders.update(map(os.path.abspath, filter(None, environment.get("PYTHONPATH", "").split(os.pathsep))))
-    folders.update(_editable_installs(runtime.paths))
+    runtime.package_folders.update(_package_folders(runtime.paths))
+    folders.update(_editable_installs(runtime.package_folders))
     for folder in filter(os.path.isdir, folders):
         patterns = ("*.py", "*.so", "*/__init__.py")
         found = {path for pattern in patterns for path in glob(f"{escape(folder)}/{pattern}")}
@@ -104,8 +104,14 @@ def _add_program(runtime: Runtime, name: str, environment: Mapping[str, str]) ->
             _add_program(runtime, os.fsdecode(interpreter[1]), environment)
 
 
-def _editable_installs(paths: set[str]) -> Iterator[str]:
-    for path in paths:
-        for name in glob(f"{escape(path)}/python*/site-packages/*.pth"):
+def _package_folders(paths: set[str]) -> Iterator[str]:
+    yield from (path for path in paths if path.endswith("-packages"))
+    for library in {os.path.realpath(path) for path in paths if path.endswith(("/lib", "/lib64"))}:
+        yield from glob(f"{escape(library)}/python*/*-packages")
+
+
+def _editable_installs(package_folders: set[str]) -> Iterator[str]:
+    for folder in package_folders:
+        for name in glob(f"{escape(folder)}/*.pth"):
             with contextlib.suppress(OSError), open(name, errors="replace") as file:
                 yield from (line.strip() for line in file if line.startswith("/"))

@@ -10,7 +10,7 @@ from glob import escape, glob
 
 from npamp_guard.contain import limits
 from npamp_guard.contain.inside.spec import parents
-from npamp_guard.policy.globs import PatternSet
+from npamp_guard.policy.globs import PatternSet, has_wildcard
 from npamp_guard.policy.sections.filesystem import FileRule
 
 _ANY_DEPTH = 4096
@@ -34,23 +34,29 @@ class Search:
         self._depths: dict[str, int] = {}
         self._later: _Queue = deque()
         first: _Queue = deque()
+        anywhere = set()
         for stem, wild in ((rule.pattern.stem, rule.pattern.wild) for rule in rules):
             if stem or "**" not in wild:
                 first.append((stem or "/", _ANY_DEPTH if "**" in wild else wild.count("/")))
             else:
-                first.append((project, _ANY_DEPTH))
-                self._later += [*((parent, 1) for parent in parents(project)), (home, _ANY_DEPTH)]
-                self._look_in_usual_places(wild, {project, home, *parents(project)})
+                anywhere.add(wild)
+        if anywhere:
+            first.append((project, _ANY_DEPTH))
+            self._later.append((home, _ANY_DEPTH))
+            self._look_in_usual_places(anywhere, {home, project, *parents(project)})
         self._walk(first, limits.PROJECT_SEARCH_ENTRIES)
         self.is_complete = not first
         self._walk(self._later, limits.OTHER_SEARCH_ENTRIES)
 
-    def _look_in_usual_places(self, wild: str, folders: set[str]) -> None:
-        """So that `**/.config/gcloud/**` is found in a home folder that is too large to search."""
-        name = wild.removeprefix("**/").removesuffix("/**")
-        if "**" not in name:
-            for folder in folders:
-                for path in glob(os.path.join(escape(folder), name.replace("[", "[[]")), include_hidden=True):
+    def _look_in_usual_places(self, wilds: set[str], starts: set[str]) -> None:
+        """With no limit, so that `**/.config/gcloud/**` is found in a home that is too large to search."""
+        for name in {wild.removeprefix("**/").removesuffix("/**") for wild in wilds}:
+            for start in starts if "**" not in name else ():
+                if has_wildcard(name):
+                    found = glob(os.path.join(escape(start), name.replace("[", "[[]")), include_hidden=True)
+                else:
+                    found = list(filter(os.path.lexists, [os.path.join(start, name)]))
+                for path in found:
                     self._note(path)
 
     def _walk(self, queue: _Queue, budget: int) -> None:
