@@ -49,7 +49,8 @@ def _describe(call: HeldCall) -> str:
         "server": "" if shows_request else call.server or "(runs in the app)",
         "user": call.user,
         "tool": call.description,
-        "rule": f"{printable(call.rule)}: {call.reason}",
+        "rule": f"{printable(call.rule)}: {call.reason.removesuffix(call.sources).rstrip()}",
+        "CAUTION": call.sources,
         "arguments": "" if call.arguments == "null" else call.arguments,
     }
     lines = [

@@ -5,6 +5,7 @@ from typing import Any
 
 from pydantic_core import to_json
 
+from npamp_guard.console.sources import sources_of
 from npamp_guard.evidence import Record
 from npamp_guard.evidence.call_rows import CallRow, Fate, Sighting
 from npamp_guard.evidence.waterfall import Bar
@@ -20,7 +21,7 @@ _PLACED = _OF_THE_CHAIN | {
     *("http_method", "server", "derived", "basis", "origin", "omitted", "altered", "session", "run"),
     *("effect", "decision", "reason", "remedy", "enforced", "policy", "held", "approver", "caller"),
     *("claimed", "parent_span_id", "link", "call_id", "asked_in", "answers"),
-    *("user", "user_verified", "user_issuer", "embedding_model"),
+    *("user", "user_verified", "user_issuer", "embedding_model", "provenance"),
 }
 _PLACED_OF_AN_OUTCOME = _OF_THE_CHAIN | {
     *("side", "trace_id", "span_id", "outcome", "duration_ms", "first_chunk_ms", "status", "error"),
@@ -43,6 +44,8 @@ def words_of_call(row: CallRow, fate: Fate) -> str:
         words += [decision.get("user", ""), decision.get("embedding_model", "")]
         if decision["decision"] != "allow" or "approver" in decision:
             words += [decision["reason"], decision.get("approver", "")]
+        if sighting.hold is not None:
+            words.append(sighting.hold["reason"])
         if outcome is not None:
             words += [outcome["outcome"], str(outcome.get("status", "")), outcome.get("error", "")]
             words.append(_text(outcome.get("reason", "")))
@@ -122,6 +125,8 @@ def detail(entry: CallRow | Record) -> Json:
         "ending": ending_text(entry),
         "approver": entry.approver,
         "held_ms": entry.held_ms,
+        "held_because": next((seen.hold["reason"] for seen in entry.sightings if seen.hold), None),
+        "sources": sources_of(call),
         "agent": call["agent"],
         "user": user_text(call),
         "asked_by": entry.sightings[0].decision["origin"],

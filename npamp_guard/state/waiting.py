@@ -47,6 +47,7 @@ class HeldCall:
     url: str = ""  # with its query, and secrets masked
     description: str = ""  # of the tool, in its server's or its app's words
     user: str = ""  # after whether it is verified, so that no name can pass for that
+    sources: str = ""  # the end of `reason`, where it says what lacked a trusted source
 
 
 _NAMES = [field.name for field in fields(HeldCall)]

@@ -49,10 +49,10 @@ def open_evidence(folder, *, run_id=None, worker=None, **settings):
 def record_call(
     evidence, call=None, verdict=ALLOW, outcome=None, *, side=Side.INGRESS, parent=None, **ending
 ):
-    trail = evidence.begin(call or tool_call(), side, session="helper", parent=parent)
-    trail.decided(verdict, "digest")
-    trail.finish(outcome or (Outcome.OK if verdict.allowed else Outcome.REFUSED), **ending)
-    return trail
+    recorder = evidence.begin(call or tool_call(), side, session="helper", parent=parent)
+    recorder.decided(verdict, "digest")
+    recorder.finish(outcome or (Outcome.OK if verdict.allowed else Outcome.REFUSED), **ending)
+    return recorder
 
 
 def write_log(folder, calls=4, **settings):

@@ -58,12 +58,12 @@ def test_allowed_denied_and_failed_calls_differ_plainly(opened):
 
 def test_a_held_call_has_two_decisions_and_one_outcome(opened):
     evidence = opened()
-    trail = evidence.begin(tool_call(), Side.EGRESS, session="s", parent=PARENT)
-    trail.held(HOLD, "digest")
-    trail.decided(replace(ALLOW, approver="on call"), "digest", rewrites=("email in to",))
-    trail.first_chunk()
-    trail.finish(Outcome.OK, usage=Usage("small", 12, 10**30))
-    trail.finish(Outcome.CANCELLED)
+    recorder = evidence.begin(tool_call(), Side.EGRESS, session="s", parent=PARENT)
+    recorder.held(HOLD, "digest")
+    recorder.decided(replace(ALLOW, approver="on call"), "digest", rewrites=("email in to",))
+    recorder.first_chunk()
+    recorder.finish(Outcome.OK, usage=Usage("small", 12, 10**30))
+    recorder.finish(Outcome.CANCELLED)
     _, asked, answered, outcome = lines_in(evidence.path)
     assert (asked["decision"], asked["trace_id"], asked["parent_span_id"]) == (
         "require_approval",

@@ -50,10 +50,10 @@ def test_an_mcp_span_follows_the_conventions_and_matches_its_records(collector, 
     evidence = opened()
     facts = TraceFacts(7, "session-1", "2025-11-25")
     link = TraceParent("c" * 32, "d" * 16)
-    trail = evidence.begin(tool_call(), Side.INGRESS, session="s", parent=PARENT, link=link, facts=facts)
-    trail.decided(ALLOW, "digest")
-    trail.finish(Outcome.ERROR, status=200, error="-32602")
-    assert evidence.exporting and trail.context.tracestate == "vendor=1"
+    recorder = evidence.begin(tool_call(), Side.INGRESS, session="s", parent=PARENT, link=link, facts=facts)
+    recorder.decided(ALLOW, "digest")
+    recorder.finish(Outcome.ERROR, status=200, error="-32602")
+    assert evidence.exporting and recorder.context.tracestate == "vendor=1"
     evidence.close()
     (span,), (record,) = collector.spans(), records_in(evidence.path, "decision")
     assert (span.service, span.name, span.kind, span.failed) == (
@@ -62,7 +62,7 @@ def test_an_mcp_span_follows_the_conventions_and_matches_its_records(collector, 
         "CLIENT",
         True,
     )
-    assert (span.trace_id, span.span_id) == (record["trace_id"], record["span_id"]) == trail.context[:2]
+    assert (span.trace_id, span.span_id) == (record["trace_id"], record["span_id"]) == recorder.context[:2]
     assert (span.trace_id, span.parent_id, span.links) == (PARENT.trace_id, PARENT.span_id, [link.span_id])
     assert (
         span.attributes.items()
@@ -87,10 +87,10 @@ def test_an_mcp_span_follows_the_conventions_and_matches_its_records(collector, 
 
 def test_a_model_span_has_usage_and_time_to_first_chunk(collector, opened):
     evidence = opened()
-    trail = evidence.begin(CHAT, Side.INGRESS, session="s", parent=None, facts=TraceFacts(streaming=True))
-    trail.decided(ALLOW, "digest")
-    trail.first_chunk()
-    trail.finish(Outcome.OK, status=200, usage=Usage("small-2", 120, 30))
+    recorder = evidence.begin(CHAT, Side.INGRESS, session="s", parent=None, facts=TraceFacts(streaming=True))
+    recorder.decided(ALLOW, "digest")
+    recorder.first_chunk()
+    recorder.finish(Outcome.OK, status=200, usage=Usage("small-2", 120, 30))
     evidence.close()
     (span,), metrics = collector.spans(), collector.metrics()
     assert (span.name, span.failed) == ("chat small", False)
@@ -162,9 +162,9 @@ def test_a_run_is_one_trace_under_the_guards_own_name(collector, opened, monkeyp
 
 def test_an_unsampled_call_is_audited_but_not_exported(collector, opened):
     evidence = opened()
-    trail = record_call(evidence, parent=PARENT._replace(flags=0))
+    recorder = record_call(evidence, parent=PARENT._replace(flags=0))
     evidence.close()
-    assert collector.spans() == [] and trail.context.traceparent.endswith("-00")
+    assert collector.spans() == [] and recorder.context.traceparent.endswith("-00")
     assert records_in(evidence.path, "decision")[0]["trace_id"] == PARENT.trace_id
 
 

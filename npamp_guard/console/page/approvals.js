@@ -84,18 +84,19 @@ class Card {
 
 function body(call) {
   const { id, holder, since, deadline, side, origin, agent, protocol, method, tool, server, effect, ...rest } = call;
-  const { rule, reason, arguments: text, omitted, http_method: verb, url, description, ...further } = rest;
+  const { rule, reason, arguments: text, omitted, http_method: verb, url, description, sources, ...further } = rest;
   const showsRequest = url && (!tool || url !== server);
   const lines = text.split("\n").length;
   const pre = text !== "null" && Object.assign(el("pre.arguments", text), { tabIndex: 0 });
   return [
+    sources && el("p.caution.sources", sources),
     showsRequest && el("pre", `${verb} ${url}`.trim()),
     pre,
     (lines > LINES_IN_VIEW || text.length > 600) &&
       el("p.caution", `Long arguments: ${counted(lines, "line")}, ${counted(text.length, "character")}. Scroll to read all.`),
     omitted && el("p.caution", `${omitted} more characters of the arguments are not shown.`),
     facts({
-      Why: reason,
+      Why: reason.replace(sources, "").trim(),
       ...further,
       Rule: rule,
       Agent: `${agent}, asked by the ${origin}`,
