@@ -8,6 +8,7 @@ import typer
 from npamp_guard.cli.chosen_policy import policy_in_force
 from npamp_guard.cli.log_input import LogArgument, counted, reading
 from npamp_guard.cli.options import ConfigOption, settings_or_defaults
+from npamp_guard.cli.seen_tools import tools_seen
 from npamp_guard.core.errors import InputError
 from npamp_guard.policy import Policy
 from npamp_guard.policy.source import anchors_for
@@ -28,12 +29,16 @@ def command(
         Path | None,
         typer.Option(metavar="FILE", help="Keep this policy's protections. By default, the one in force."),
     ] = None,
+    suggest: Annotated[
+        bool, typer.Option("--suggest", help="Label the unlabelled tools as their names suggest.")
+    ] = False,
 ) -> None:
     """Print a WARD.md that allows the calls in an audit log, and nothing else."""
     settings = settings_or_defaults(config)
     path = log or settings.audit_path
     in_force = policy_in_force(policy, config, settings)
-    habits = Habits(anchors_for(settings.home, settings.cwd), Kept(in_force))
+    descriptions = {tool.name: tool.call.description for tool in tools_seen(settings, needed=False)}
+    habits = Habits(anchors_for(settings.home, settings.cwd), Kept(in_force), descriptions)
     last_digest = None
     with reading(path, "Learning") as (reader, _):
         for past in past_calls(reader.records()):
@@ -48,7 +53,7 @@ def command(
             " its deny rules and limits. To keep them, name that policy with --policy.",
             file=sys.stderr,
         )
-    text = draft(habits)
+    text = draft(habits, take_suggestions=suggest)
     Policy(text, "the learnt policy", habits.anchors, dry_run=True)  # never hand out one that does not load
     if output is None:
         sys.stdout.write(text)

@@ -1,5 +1,6 @@
 """What several commands share: the `-c` option, and where things are when it is not given."""
 
+import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -12,6 +13,12 @@ ConfigOption = Annotated[
     Path | None,
     typer.Option("--config", "-c", metavar="FILE", help="The configuration file.", show_default=False),
 ]
+
+
+def repeated_options(policy: Path | None, config: Path | None) -> str:
+    """For a command that is suggested, so that it means the same files as this one."""
+    given = {"--policy": policy, "-c": config}
+    return "".join(f" {flag} {shlex.quote(str(path))}" for flag, path in given.items() if path)
 
 
 def settings_or_defaults(config: Path | None) -> "Settings":

@@ -1,5 +1,6 @@
 import logging
 import secrets
+import time
 from pathlib import Path
 from typing import Annotated
 from urllib.parse import quote
@@ -18,8 +19,8 @@ from npamp_guard.cli.contain_options import (
     ShareOption,
     with_containment,
 )
-from npamp_guard.cli.options import ConfigOption
-from npamp_guard.cli.tally import Tally
+from npamp_guard.cli.options import ConfigOption, repeated_options
+from npamp_guard.cli.tally import Tally, list_unlabelled
 from npamp_guard.core.errors import InputError
 from npamp_guard.net.credentials import Credentials
 from npamp_guard.proxy import launcher
@@ -63,7 +64,9 @@ def command(
         from npamp_guard.cli.app_secrets import with_secrets_held  # not above: a plain run needs none of it
 
         settings, to_run = with_secrets_held(settings, secret or (), to_run, paired=paired)
-    raise typer.Exit(embedded.run_loop(_run(settings, to_run, config, paired, verbose)))
+    raise typer.Exit(
+        embedded.run_loop(_run(settings, to_run, config, paired, verbose, repeated_options(policy, config)))
+    )
 
 
 def _for_one_run(settings: Settings, direct: bool) -> Settings:
@@ -98,10 +101,12 @@ def _with_inherited_proxy(outbound: Outbound) -> Outbound:
     return outbound.model_copy(update={"proxy": proxy, "no_proxy": direct})
 
 
-async def _run(settings: Settings, app: App, config: Path | None, paired: bool, verbose: bool) -> int:
+async def _run(
+    settings: Settings, app: App, config: Path | None, paired: bool, verbose: bool, flags: str
+) -> int:
     child, tally = Child(), Tally(verbose=verbose)
     credentials = Credentials(settings.ingress.clients if settings.ingress else ())
-    run_id = secrets.token_hex(8)
+    run_id, began = secrets.token_hex(8), time.time()
     async with open_services(settings, run_id=run_id, terminate=child.terminate) as services:
         services.evidence.subscribe(tally)
         launcher.embed(settings.folder)
@@ -118,6 +123,7 @@ async def _run(settings: Settings, app: App, config: Path | None, paired: bool, 
                 embedded.tune_process()
                 status = await child.status()
         tally.summarise(services.evidence.path, status, contained=settings.contain is not None)
+        await list_unlabelled(services.store, services.policies.current, began, flags)
     return status
 
 

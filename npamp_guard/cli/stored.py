@@ -25,7 +25,10 @@ def with_store[T](context: typer.Context, config: Path | None, work: Callable[[S
         raise InputError(
             f"no guard has kept state in {settings.folder}; go to where `run` was started, or pass -c FILE"
         )
+    return read_state(settings, work)
 
+
+def read_state[T](settings: Settings, work: Callable[[Store], Awaitable[T]]) -> T:
     async def open_and_work() -> T:
         store = await open_store(settings)
         try:

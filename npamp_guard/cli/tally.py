@@ -9,8 +9,12 @@ from npamp_guard.cli.options import settings_or_defaults
 from npamp_guard.core.calls import MODEL_APIS, REFERRED
 from npamp_guard.core.text import printable
 from npamp_guard.evidence import Record
+from npamp_guard.policy import Policy
+from npamp_guard.rollout.unlabelled import offered_tools, unlabelled
+from npamp_guard.state import StateUnavailable, Store
 
 MAX_LINES = 50  # of refusals, unless every call was asked for
+MAX_NAMED_TOOLS = 20
 MAF_ERROR_TURNS = 3  # the default of its `max_consecutive_errors_per_request`
 
 
@@ -40,6 +44,19 @@ def _wording(record: Record) -> str:
             record["decision"]
         ]
     return {"allow": "allowed", "deny": "refused", "require_approval": "holds"}[record["decision"]]
+
+
+async def list_unlabelled(store: Store, policy: Policy, since: float, flags: str) -> None:
+    """`flags` make `label` use the same files as this run."""
+    try:
+        names = [printable(tool.name, 80) for tool in unlabelled(await offered_tools(store, since), policy)]
+    except StateUnavailable as error:
+        _say(f"the unlabelled tools cannot be listed: {error}")
+        return
+    if names:
+        more = f" and {len(names) - MAX_NAMED_TOOLS} more" if len(names) > MAX_NAMED_TOOLS else ""
+        _say(f"unlabelled tools, which count as destructive: {', '.join(names[:MAX_NAMED_TOOLS])}{more}")
+        _say(f"to say what they do: npamp-guard label{flags}")
 
 
 class _RefusedTurns:

@@ -1,6 +1,6 @@
-import asyncio
 import json
 import sys
+from collections import Counter
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated
@@ -12,14 +12,15 @@ from npamp_guard.cli.cases import POLICY_ERROR, Case, read_cases, read_json, rea
 from npamp_guard.cli.chosen_policy import chosen_policy
 from npamp_guard.cli.guard_options import PolicyOption
 from npamp_guard.cli.options import ConfigOption, settings_or_defaults
+from npamp_guard.cli.stored import has_state, read_state
 from npamp_guard.core.calls import Call, Effect, EffectSource, Origin, Protocol, Verdict, denial
 from npamp_guard.core.errors import InputError
 from npamp_guard.core.provenance import Source
+from npamp_guard.core.server_keys import server_url
 from npamp_guard.core.text import printable
 from npamp_guard.policy import Concern, Policy, load_policy
 from npamp_guard.settings.model import Settings
-from npamp_guard.state import Catalogue, KnownTool, open_store
-from npamp_guard.state.sqlite_file import FILE_NAME
+from npamp_guard.state import Catalogue, KnownTool, OfferedTools, Store
 
 EXIT_MISMATCH = 1
 _COLOURS = {"allow": "green", "require_approval": "yellow"}
@@ -118,7 +119,7 @@ class _Bench:
         return policy
 
     def _calls(self, case: Case, policy: Policy) -> list[Call]:
-        """One for each server that lists the name. Any other name but the adapter's is taken for MCP."""
+        """One for each server that lists the name. Any other name but a known tool's is taken for MCP."""
         is_local = self.local or (not self.server and policy.toolbox.named(case.tool).effect is not None)
         call = Call(
             Protocol.OPENAI if is_local else Protocol.MCP,
@@ -133,12 +134,14 @@ class _Bench:
             agent=self.settings.agent or policy.agent or "app",
             user=case.user,
         )
-        listings = ((known.server.partition("?")[0], known) for known in self.listed.get(case.tool, ()))
+        listings = ((server_url(known.server), known) for known in self.listed.get(case.tool, ()))
         return [
             replace(
                 call,
                 protocol=Protocol.MCP,
                 server=url,
+                tool=known.name,
+                offered_as=case.tool if case.tool != known.name else "",
                 effect=known.effect,
                 effect_source=known.effect_source,
             )
@@ -157,33 +160,37 @@ def _only_case(tool: str, arguments: str) -> Case:
 def _listed(settings: Settings, names: set[str]) -> dict[str, list[KnownTool]]:
     """What servers have told the guard about these tools. A dry run makes no state where there is none."""
 
-    async def look() -> dict[str, list[KnownTool]]:
-        store = await open_store(settings)
-        try:
-            return {name: await Catalogue(store).named(name) for name in names}
-        finally:
-            await store.close()
+    async def look(store: Store) -> dict[str, list[KnownTool]]:
+        own_names = {tool.name: tool.tool for tool in await OfferedTools(store).all()}
+        return {name: await Catalogue(store).named(own_names.get(name, name)) for name in names}
 
-    return asyncio.run(look()) if settings.redis_url or (settings.folder / FILE_NAME).exists() else {}
+    return read_state(settings, look) if has_state(settings) else {}
 
 
 def _run_cases(bench: _Bench, cases: list[Case], as_json: bool) -> None:
-    mismatches = 0
+    mismatches, unchecked = 0, Counter[str]()
     for case in cases:
         result = bench.judge(case)
         outcome = _outcome(result)
         differs = case.expected not in (None, outcome)
         mismatches += differs
+        unchecked.update([outcome] * (case.expected is None))
         if as_json:
             _print_json(case, result)
         elif differs or case.expected is None:
-            why = result.reason if isinstance(result, Verdict) else str(result)
+            why = (
+                f"{result.reason} [{printable(result.rule)}]" if isinstance(result, Verdict) else str(result)
+            )
             expected = f", but {case.expected} was expected" if differs else ""
             typer.secho(
                 f"{printable(str(case.id))}: {outcome}{expected}. {why}", fg="red" if differs else None
             )
-    judged = sum(case.expected is not None for case in cases)
-    summary = f"{len(cases)} cases: {judged - mismatches} as expected, {mismatches} not."
+    checked = len(cases) - unchecked.total()
+    parts = [f"{checked - mismatches} as expected, {mismatches} not"] if checked else []
+    if unchecked:
+        counts = ", ".join(f"{count} {outcome}" for outcome, count in sorted(unchecked.items()))
+        parts.append(f"of the others, {counts}" if checked else counts)
+    summary = f"{len(cases)} cases: {'; '.join(parts)}."
     print(summary, file=sys.stderr if as_json else sys.stdout)
     if mismatches:
         raise typer.Exit(EXIT_MISMATCH)

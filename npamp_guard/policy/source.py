@@ -49,10 +49,15 @@ def find_policy(explicit: Path | None, cwd: Path, environ: Mapping[str, str]) ->
 
 
 def load_policy(
-    path: Path, *, home: str | None = None, cwd: str | None = None, dry_run: bool = False
+    path: Path,
+    *,
+    home: str | None = None,
+    cwd: str | None = None,
+    dry_run: bool = False,
+    data: bytes | None = None,
 ) -> Policy:
-    """`home` and `cwd` are the agent's, and by default this process's."""
-    return _compile(path, _read(path), anchors_for(home, cwd), dry_run)
+    """`home` and `cwd` are the agent's, and by default this process's. `data` stands in for the file's."""
+    return _compile(path, _read(path) if data is None else data, anchors_for(home, cwd), dry_run)
 
 
 def shipped_policy(name: Literal["default", "guarded", "read-only", "strict"]) -> str:

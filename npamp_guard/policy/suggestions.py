@@ -1,7 +1,7 @@
 """Guess a tool's effect from its words, for a person to confirm. No verdict rests on this."""
 
 from npamp_guard.core.calls import Effect
-from npamp_guard.policy.tools import words_of
+from npamp_guard.policy.tools import tool_words, words_of
 
 
 def _by_word(table: dict[Effect, str]) -> dict[str, Effect]:
@@ -35,11 +35,17 @@ _CONJUNCTIONS = ("and", "or", "then")
 
 def suggest_effect(name: str, description: str = "") -> Effect | None:
     """The strictest that the name or the description's first sentence points to."""
-    effects = _effects_of(words_of(name), _ALWAYS_VERBS)
-    sentence = [word.removesuffix("s") for word in words_of(description[:200].partition(". ")[0])]
+    effects = _effects_of(tool_words(name), _ALWAYS_VERBS)
+    sentence = [_plain_form(word) for word in words_of(description[:200].partition(". ")[0])]
     if sentence and sentence[0] in _VERBS:
         effects += _effects_of(sentence, {})
     return max(effects, default=None)
+
+
+def _plain_form(word: str) -> str:
+    """`fetches` and `modifies` are verbs too."""
+    forms = (word, word.removesuffix("s"), word.removesuffix("es"), word.removesuffix("ies") + "y")
+    return next((form for form in forms if form in _VERBS), word)
 
 
 def _effects_of(words: list[str], anywhere: dict[str, Effect]) -> list[Effect]:

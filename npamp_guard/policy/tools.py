@@ -130,13 +130,13 @@ class Toolbox:
             tool = replace(tool, alias=alias)
         if known and tool.capability == known.capability:
             tool = replace(tool, effect=known.effect, only_acknowledges=known.only_acknowledges)
-        words = set(_tool_words(written) + _tool_words(offered_as))
+        words = set(tool_words(written) + tool_words(offered_as))
         if operation := FILE_CAPABILITIES.get(tool.capability):
             reads_trees = own is not None and "grep" in words
             return replace(tool, operations=(operation,), handles_files=True, reads_trees=reads_trees)
         if tool.capability in _COMMON_CAPABILITIES:
             return replace(tool, runs_commands=tool.capability == SHELL)
-        return _guessed(tool, _tool_words(written.rpartition("__")[2]), words)
+        return _guessed(tool, tool_words(written.rpartition("__")[2]), words)
 
     def called(self, call: Call) -> Tool | None:
         """`apply_patch_call` is the one tool whose capability depends on its arguments."""
@@ -169,7 +169,7 @@ def _read_mapping(value: Value) -> tuple[str | None, dict[str, tuple[str, ...]]]
     return capability.name().casefold() if capability else None, declared
 
 
-def _tool_words(name: str) -> list[str]:
+def tool_words(name: str) -> list[str]:
     """`writefile` is two words. Not every substring is: `confirm_file` removes nothing."""
     words: list[str] = []
     for word in words_of(name):

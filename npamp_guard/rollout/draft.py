@@ -37,9 +37,11 @@ class _Group(NamedTuple):
     asks: bool
 
 
-def draft(habits: Habits) -> str:
+def draft(habits: Habits, *, take_suggestions: bool = False) -> str:
     kinds: Counter[Kind] = Counter()
     for kind, count in habits.kinds.items():
+        if take_suggestions and kind.suggestion is not None:
+            kind = kind._replace(effect=kind.suggestion, unlabelled=False)
         kinds[kind._replace(server=habits.addresses.final(kind.server))] += count
     when = (time[:16].replace("T", " ") for time in (habits.first, habits.last))
     kept = habits.kept
@@ -110,8 +112,9 @@ def _capabilities(kinds: Counter[Kind], kept: Kept) -> Iterator[str]:
     held = kept.items("Capabilities", "requireApproval")
     for _, seen in sorted(tools.items()):
         worst = max(seen, key=lambda kind: (kind.effect, not kind.unlabelled))
-        what = "unlabelled: nothing says what it does" if worst.unlabelled else worst.effect
-        entry = f"- {_quoted(worst.name)}   # {what}; {_calls(sum(kinds[kind] for kind in seen))}"
+        entry = (
+            f"- {_quoted(worst.name)}   # {_effect_note(worst)}; {_calls(sum(kinds[kind] for kind in seen))}"
+        )
         (held if worst.effect is Effect.DESTRUCTIVE else allowed).append(entry)
     yield from _listed("allow", allowed)
     if held:
@@ -121,22 +124,35 @@ def _capabilities(kinds: Counter[Kind], kept: Kept) -> Iterator[str]:
     yield "default: deny"
 
 
+def _effect_note(kind: Kind) -> str:
+    if not kind.unlabelled:
+        return f"{kind.effect}{'' if kind.suggestion is None else ' (suggested)'}"
+    guess = "" if kind.suggestion is None else f" (suggested: {kind.suggestion})"
+    return f"unlabelled: nothing says what it does{guess}"
+
+
 def _effects(habits: Habits, kinds: Counter[Kind]) -> Iterator[str]:
     yield "# A call that no rule matches is denied, so a new server or a tool that grows stricter is stopped."
     yield from (f"{effect}: deny" for effect in Effect)
-    labels = {
-        f"- {{match: {_match(_group(kind, None), [kind.name], with_effect=False)}, effect: {kind.effect}}}"
+    labels = {_label(kind) for kind in kinds if kind.relabelled}
+    suggested = {
+        f"{_label(kind)}   # suggested by its name and description: check it"
         for kind in kinds
-        if kind.relabelled
+        if kind.suggestion is not None and not kind.unlabelled
     }
     kept = habits.kept
-    if entries := [*kept.items(EXTENSION, "labels"), *sorted(labels)]:
-        yield from ("", "# Kept from the policy that was in force.", *_listed("labels", entries))
+    if entries := [*kept.items(EXTENSION, "labels"), *sorted(labels), *sorted(suggested)]:
+        origin = "Suggested where marked, and otherwise kept" if suggested else "Kept"
+        yield from ("", f"# {origin} from the policy that was in force.", *_listed("labels", entries))
     yield from ("", *_listed("rules", [*kept.rules(), *_rules(kinds, kept.rule_ids())]))
     yield from kept.lines(EXTENSION, but=[*map(str, Effect), "labels", "rules", "waivers"])
     if waivers := _waivers(habits):
         yield from ("", "# This passes unchecked. Take an entry out to refuse it.", "waivers:")
         yield from (f"  {key}: {value}" for key, value in waivers.items())
+
+
+def _label(kind: Kind) -> str:
+    return f"- {{match: {_match(_group(kind, None), [kind.name], with_effect=False)}, effect: {kind.effect}}}"
 
 
 def _waivers(habits: Habits) -> dict[str, str]:
@@ -175,7 +191,8 @@ def _rules(kinds: Counter[Kind], taken_ids: set[str]) -> Iterator[str]:
         ids.add(name)
         note = "; Capabilities asks a person" if group.effect is Effect.DESTRUCTIVE and not group.asks else ""
         yield f"- id: {name}   # {_calls(names.total())}{note}"
-        yield f"  match: {_match(group, sorted(names))}"
+        # No effect is stricter than destructive, and the rule should still match once the tool has a label.
+        yield f"  match: {_match(group, sorted(names), with_effect=group.effect is not Effect.DESTRUCTIVE)}"
         yield f"  decision: {'require_approval' if group.asks else 'allow'}"
 
 

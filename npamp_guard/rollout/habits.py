@@ -1,14 +1,16 @@
 """What an app was seen to do, summed up in bounded memory."""
 
 from collections import Counter, defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from npamp_guard.core.calls import Call, Effect, EffectSource, Origin, Uninspectable
+from npamp_guard.core.calls import Call, Effect, Uninspectable
 from npamp_guard.core.errors import InputError
 from npamp_guard.policy import Policy
 from npamp_guard.policy.footprint import Operation
 from npamp_guard.policy.paths import Anchors
+from npamp_guard.policy.suggestions import suggest_effect
 from npamp_guard.rollout.history import PastCall
 from npamp_guard.rollout.kept import Kept, Standing
 from npamp_guard.rollout.limits import MAX_KINDS
@@ -29,12 +31,14 @@ class Kind(NamedTuple):
     unlabelled: bool  # destructive only because nobody has said what it does
     relabelled: bool  # by a label that was in force at the time, and is not among those that are kept
     standing: Standing
+    suggestion: Effect | None = None  # for an unlabelled tool, from its name and description
 
 
 @dataclass(slots=True)
 class Habits:
     anchors: Anchors
     kept: Kept
+    descriptions: Mapping[str, str] = field(default_factory=dict)  # of tools, by name
     kinds: Counter[Kind] = field(default_factory=Counter)
     addresses: Addresses = field(default_factory=Addresses)
     urls: defaultdict[str, set[str]] = field(default_factory=lambda: defaultdict(set))  # pattern → methods
@@ -89,10 +93,9 @@ class Habits:
         natural = (
             (self.kept.policy or self._neutral).decide(replace(call, claimed=None, unlabeled=False)).effect
         )
-        built_in = call.origin is Origin.MODEL and self._neutral.toolbox.named(name).effect is not None
-        unlabelled = (
-            call.effect_source in (EffectSource.UNANNOTATED, EffectSource.UNLISTED, EffectSource.UNKNOWN)
-            and not built_in
+        unlabelled = effect is Effect.DESTRUCTIVE and (self.kept.policy or self._neutral).is_unlabelled(call)
+        suggestion = (
+            suggest_effect(name, self.descriptions.get(name, "")) if unlabelled and call.tool else None
         )
         return Kind(
             call.agent,
@@ -101,9 +104,10 @@ class Habits:
             call.tool is not None,
             name,
             effect,
-            unlabelled and effect is Effect.DESTRUCTIVE,
+            unlabelled,
             effect < natural,
             standing,
+            suggestion,
         )
 
     def _note_reach(self, past: PastCall) -> None:

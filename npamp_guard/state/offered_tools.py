@@ -34,6 +34,7 @@ class SeenTool:
             server=self.server,
             tool=self.tool,
             offered_as=self.name if self.name != self.tool else "",
+            description=self.description,
             arguments={},
             agent=self.agent,
         )

@@ -39,6 +39,13 @@ def test_cases_as_json_and_a_mismatch(lab):
     ]
 
 
+def test_cases_with_nothing_expected_print_their_verdicts(lab):
+    (lab.folder / "cases.jsonl").write_text('{"tool": "todos_add"}\n{"tool": "run_shell"}\n')
+    first, second, summary = lab.cli("test", "--cases", "cases.jsonl").stdout.splitlines()
+    assert first.startswith("1: allow. ") and second.startswith("2: deny. The tool `run_shell`")
+    assert summary == "2 cases: 1 allow, 1 deny."
+
+
 def test_one_call_with_and_without_effects(lab):
     asking = ("test", "Bash", "--input", '{"command": "ls"}')
     assert lab.cli(*asking).stdout.startswith("deny (destructive; rule effects.destructive)")

@@ -1,0 +1,65 @@
+"""The tools that were seen, and that are destructive only because nobody has said what they do."""
+
+from dataclasses import dataclass, replace
+
+from npamp_guard.core.calls import TOOL_CALL, Call, Effect, EffectSource, Protocol
+from npamp_guard.core.server_keys import server_url
+from npamp_guard.policy import Policy
+from npamp_guard.policy.globs import has_wildcard
+from npamp_guard.policy.suggestions import suggest_effect
+from npamp_guard.state import Catalogue, OfferedTools, Store
+
+
+@dataclass(frozen=True, slots=True)
+class Seen:
+    call: Call  # with the tool's description, and no arguments
+
+    @property
+    def name(self) -> str:
+        """The one to label it by. A server chooses its own, and `*` would label every tool."""
+        own = self.call.tool or ""
+        return self.call.offered_as or own if has_wildcard(own) else own
+
+    @property
+    def suggestion(self) -> Effect | None:
+        return suggest_effect(self.name, self.call.description)
+
+
+async def offered_tools(store: Store, since: float = 0) -> list[Seen]:
+    return [Seen(tool.as_call()) for tool in await OfferedTools(store).all() if tool.time >= since]
+
+
+async def seen_tools(store: Store, agent: str) -> list[Seen]:
+    """Those offered to a model, and those that a server listed."""
+    unlisted = Call(
+        Protocol.MCP, TOOL_CALL, Effect.DESTRUCTIVE, EffectSource.UNLISTED, arguments={}, agent=agent
+    )
+    listed = (
+        replace(
+            unlisted,
+            server=server_url(tool.server),
+            tool=tool.name,
+            description=tool.pin.accepted.description,
+            effect=tool.pin.effect,
+            effect_source=tool.pin.effect_source,
+        )
+        for tool in await Catalogue(store).inventory()
+    )
+    offered = await offered_tools(store)
+    known = {(each.call.server, each.call.tool) for each in offered}
+    return offered + [Seen(call) for call in listed if (call.server, call.tool) not in known]
+
+
+def unlabelled(tools: list[Seen], policy: Policy) -> list[Seen]:
+    """One for each name, since one label covers all its bearers: the one that seems to do the most."""
+    found = (tool for tool in tools if policy.is_unlabelled(tool.call) and _can_be_named(tool.name))
+    by_name = {tool.name.casefold(): tool for tool in sorted(found, key=_doubt)}
+    return [tool for _, tool in sorted(by_name.items())]
+
+
+def _doubt(tool: Seen) -> Effect:
+    return Effect.DESTRUCTIVE if tool.suggestion is None else tool.suggestion
+
+
+def _can_be_named(name: str) -> bool:
+    return bool(name.strip()) and name.isprintable() and not has_wildcard(name)
