@@ -14,7 +14,15 @@ from npamp_guard.engine.asked_calls import AskedCalls
 from npamp_guard.engine.judge import Judge
 from npamp_guard.engine.offers import Offers
 from npamp_guard.engine.stored_history import StoredHistory
-from npamp_guard.provenance.entries import DigestCache, Entry, digest, entry_of, fingerprints_in, texts_of
+from npamp_guard.provenance.entries import (
+    DigestCache,
+    Entry,
+    digest,
+    entry_of,
+    fingerprint_of_call,
+    fingerprints_in,
+    texts_of,
+)
 from npamp_guard.provenance.history import History, Passage, attributed
 from npamp_guard.provenance.limits import STORED_SECONDS
 from npamp_guard.state import Store, key
@@ -86,7 +94,7 @@ class Conversation:
         if not refused:
             await self._shared.asked_calls.leave(call, asked.id)
             self._written.append(asked.arguments)
-            await self.note_what_was_written()
+        await self.note_what_was_written(asked.id)
         self._observed.append(Message(Role.MODEL, asked.arguments, call_id=asked.id, tool=name))
 
     async def provenance(self) -> Provenance:
@@ -105,10 +113,10 @@ class Conversation:
         for stored_id in ids:
             await stored.name(self._last_stored, self._scope, stored_id)
 
-    async def note_what_was_written(self) -> None:
-        """A summary, a handoff or a task for another agent takes the model's words without their sources."""
+    async def note_what_was_written(self, call_id: str = "") -> None:
+        """Compaction, a handoff or a task for another agent keeps the model's words but not its sources."""
         written, self._written = self._written, []
-        if not written:
+        if not written and not call_id:
             return
         provenance = await self.provenance()
         trust = self._shared.judge.policy.trust_in(replace(self._turn, provenance=provenance))
@@ -118,7 +126,7 @@ class Conversation:
             [(each if each.role is Role.TOOL else UNKNOWN_HISTORY).as_json() for each in behind]
         )
         own_words = (text for content in written for text in texts_of(content) if not trust.has_source(text))
-        for fingerprint in fingerprints_in(own_words):
+        for fingerprint in filter(None, (fingerprint_of_call(call_id), *fingerprints_in(own_words))):
             for name in {self._written_key(fingerprint, role) for role in (Role.MODEL, Role.USER)}:
                 await self._shared.store.put_note(name, note, STORED_SECONDS)
 

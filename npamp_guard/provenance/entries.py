@@ -15,6 +15,7 @@ from npamp_guard.provenance.limits import CACHE_BYTES, MAX_RELAYED_TEXTS
 
 _OVERHEAD_BYTES = 400
 _COMMONPLACE_WORDS = 12  # a shorter text may well be said in two conversations
+_UNIQUE_ID_CHARS = 16
 
 
 class Digested(NamedTuple):
@@ -39,6 +40,8 @@ UNKNOWN_ENTRY = Entry(Digested(Role.UNKNOWN, b"", b"", ""))
 
 
 def entry_of(message: Message, text: Digested) -> Entry:
+    if message.role is Role.MODEL and message.call_id:
+        text = text._replace(fingerprint=fingerprint_of_call(message.call_id))
     return Entry(text, message.call_id, message.tool, message.hosted)
 
 
@@ -59,6 +62,11 @@ def fingerprint_of(text: str) -> str:
         return ""
     digested = hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:32]
     return "~" + digested if count < _COMMONPLACE_WORDS and len(text) < 100 else digested
+
+
+def fingerprint_of_call(call_id: str) -> str:
+    """Empty for an id so short that it may be a mere counter."""
+    return fingerprint_of(f"call {call_id}").lstrip("~") if len(call_id) >= _UNIQUE_ID_CHARS else ""
 
 
 def texts_of(content: Any) -> Iterator[str]:
