@@ -51,13 +51,21 @@ class Protocol(StrEnum):
     A2A = "a2a"
     AGUI = "agui"
     OPENAI = "openai"
+    ANTHROPIC = "anthropic"
+    GEMINI = "gemini"
+    BEDROCK = "bedrock"
+    OLLAMA = "ollama"
+    COHERE = "cohere"
     DURABLE = "durable"
     HTTP = "http"
     WEBSOCKET = "websocket"
     OPAQUE = "opaque"
 
 
-MODEL_APIS = frozenset({Protocol.OPENAI})
+# In a rule or a filter, `openai` stands for all of these: every model API once had that name.
+MODEL_APIS = frozenset(
+    {Protocol.OPENAI, Protocol.ANTHROPIC, Protocol.GEMINI, Protocol.BEDROCK, Protocol.OLLAMA, Protocol.COHERE}
+)
 TOOL_CALL = "tools/call"  # the method of every tool call, whatever carries it
 
 # One operation under two names. A rule that names either covers both.

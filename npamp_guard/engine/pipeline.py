@@ -35,6 +35,7 @@ from npamp_guard.engine.tool_calls import ToolCalls
 from npamp_guard.engine.turn import Turn
 from npamp_guard.engine.users import Users, with_token_apart
 from npamp_guard.evidence import TraceParent
+from npamp_guard.formats import sigv4
 from npamp_guard.state import Catalogue, StateUnavailable, Store
 
 log = logging.getLogger(__name__)
@@ -213,7 +214,8 @@ class Pipeline:
         self, request: RequestState, outgoing: Request, permit: Permit, calls: list[SentCall]
     ) -> Response:
         receipts = await self._vouch_to_peer(request, outgoing) if request.route.bridged else []
-        if self._judge.exports_spans and not request.route.bridged:
+        is_traced = self._judge.exports_spans and not request.route.bridged
+        if is_traced and "traceparent" not in sigv4.signed_headers(outgoing):
             parent = (b"traceparent", permit.traceparent.encode())
             outgoing = replace(outgoing, headers=(*without(outgoing.headers, b"traceparent"), parent))
         if request.route.bridged:

@@ -11,7 +11,7 @@ from npamp_guard.core.messages import Request, with_body
 from npamp_guard.core.offload import off_loop
 from npamp_guard.engine.call_state import CallState
 from npamp_guard.engine.tool_calls import ToolCalls
-from npamp_guard.formats import codings, json_edit
+from npamp_guard.formats import codings, json_edit, sigv4
 
 
 async def rewrite(
@@ -23,7 +23,9 @@ async def rewrite(
         return request
     for state in states:
         state.rewrites.clear()
-    if parsed.prompt is not None and (amended := await tool_calls.with_reasons(parsed.prompt, first.session)):
+    # A signed request already has the reason: the reply carried it, in the refused call's arguments.
+    prompt = None if parsed.prompt is None or sigv4.signs_body(request) else parsed.prompt
+    if prompt is not None and (amended := await tool_calls.with_reasons(prompt, first.session)):
         contents = [amended]
         first.rewrites.append("gave the model the reason for a refused call")
     contents = [
@@ -50,6 +52,8 @@ def _redacted(state: CallState, content: Any) -> Any:
 
 
 def _encode(request: Request, parsed: ParsedRequest, contents: list[Any], limit: int) -> bytes:
+    if sigv4.signs_body(request):
+        raise Uneditable("an edit would break the request's AWS signature")
     original, was = codings.decode(request.headers, request.body, limit), parsed.calls[0].content
     if parsed.document is None:
         if was.encode() != original:

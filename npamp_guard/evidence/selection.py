@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
+from npamp_guard.core.calls import MODEL_APIS, Protocol
 from npamp_guard.evidence import limits
 from npamp_guard.evidence.chain import Record
 
@@ -46,6 +47,8 @@ class Selection:
     def _matches(self, decision: Record) -> bool:
         for key, pattern in self.patterns.items():
             value = decision[key]
+            if key == "protocol" and pattern == Protocol.OPENAI and value in MODEL_APIS:
+                continue
             if value is None or not (value == pattern or fnmatchcase(value, pattern)):
                 return False
         return True

@@ -98,6 +98,7 @@ class Policy:
         notices += assurances.threat_model(section(assurances.THREAT_MODEL))
         notices += quantities.notices(section(quantities.BEHAVIORAL_LIMITS), outline.spending)
         notices += self._effects.notices()
+        notices += self._waivers.notices()
         notices += (notice for each in self._sections for notice in each.notices())
         self.warnings = tuple(sorted(set(notices)))
 

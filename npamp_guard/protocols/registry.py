@@ -7,12 +7,13 @@ from npamp_guard.core.adapter import Adapter
 from npamp_guard.protocols import durable
 from npamp_guard.protocols.a2a import adapter as a2a
 from npamp_guard.protocols.agui import adapter as agui
-from npamp_guard.protocols.models import unread
+from npamp_guard.protocols.models import recognition, unread
 from npamp_guard.protocols.models.openai import adapter as openai
 
 ADAPTERS: tuple[Adapter, ...] = (
     a2a,
     durable,
+    recognition,  # the other providers, whose bodies may look like OpenAI's
     openai,
     agui,
     unread,

@@ -8,24 +8,16 @@ from tests.protocols.replies.bench import DENIED, api_of, read
 
 MESSAGES = {"messages": [{"role": "user", "content": "hi"}]}
 CHAT = {"model": "m", **MESSAGES}
-CONTENTS = {"contents": [{"parts": [{"text": "hi"}]}]}
 SCHEMAS = {"tools": [{"name": "Shell", "input_schema": {}}]}
 FUNCTIONS = {"tools": [{"type": "function", "function": {"name": "Shell"}}]}
-DECLARATIONS = {"tools": [{"functionDeclarations": [{"name": "Shell"}]}]}
-SPECS = {"toolConfig": {"tools": [{"toolSpec": {"name": "Shell"}}]}}
 
 APIS = pytest.mark.parametrize(
     ("target", "body", "tools", "reason_at"),
     [
-        ("/v1/messages", CHAT, SCHEMAS, "error.message"),
-        ("/v1/publishers/anthropic/models/m:streamRawPredict", MESSAGES, SCHEMAS, "error.message"),
-        ("/v1beta/models/m:generateContent?alt=sse", CONTENTS, DECLARATIONS, "error.message"),
-        ("/v1beta/models/m:streamGenerateContent", CONTENTS, {"cached_content": "c"}, "error.message"),
         ("/v1beta/interactions", {"model": "m", "input": "hi"}, FUNCTIONS, "error.message"),
-        ("/model/m/converse-stream", MESSAGES, SPECS, "message"),
-        ("/model/m/invoke", MESSAGES, SCHEMAS, "message"),
-        ("/api/chat", CHAT, FUNCTIONS, "error"),
-        ("/v2/chat", CHAT, FUNCTIONS, "message"),
+        ("/model/m/invoke", MESSAGES, FUNCTIONS, "message"),
+        ("/api/generate", {"model": "m", "prompt": "hi"}, FUNCTIONS, "error"),
+        ("/v1/chat", {"model": "m", "message": "hi"}, FUNCTIONS, "message"),
     ],
 )
 
@@ -53,12 +45,8 @@ def test_bad_news_has_the_apis_shape_and_a_status_that_is_not_retried(target, bo
 @pytest.mark.parametrize(
     ("target", "body"),
     [
-        ("/gateway", {**CHAT, **SCHEMAS}),
-        ("/gateway", {**CONTENTS, **DECLARATIONS}),
-        ("/gateway", {**MESSAGES, **SPECS}),
-        ("/gateway", {**CHAT, **FUNCTIONS, "keep_alive": "5m"}),
         ("/gateway", {**MESSAGES, "tools": [{"id": "Shell"}]}),
-        ("/v1/messages", {**CHAT, "TOOLS": SCHEMAS["tools"]}),
+        ("/v1beta/models/m:batchGenerateContent", {"batch": {"cached_content": "c"}}),
         ("/v1/messages/batches", {"requests": [{"params": {**CHAT, **SCHEMAS}}]}),
         ("/v1/threads/t/runs", {"assistant_id": "asst_1"}),
         ("/v1/conversations", {"inputs": "hi", "agent_id": "a"}),
@@ -71,11 +59,6 @@ def test_tools_are_noticed_however_they_are_offered(target, body):
 
 def test_counting_tokens_needs_no_waiver():
     assert read("POST", "/v1/messages/count_tokens", {**CHAT, **SCHEMAS}).calls[0].uninspectable is None
-
-
-def test_a_hosted_mcp_server_is_reached():
-    body = {**CHAT, "mcp_servers": [{"url": "https://a.example/mcp"}]}
-    assert read("POST", "/v1/messages", body).calls[0].reaches == ("https://a.example/mcp",)
 
 
 @pytest.mark.parametrize("target", ["/v1/messages", "/api/chat"])

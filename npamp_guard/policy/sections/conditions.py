@@ -3,6 +3,7 @@
 import re
 from typing import Any
 
+from npamp_guard.core.calls import MODEL_APIS, Protocol
 from npamp_guard.core.text import printable
 from npamp_guard.policy.document.values import Value
 from npamp_guard.policy.limits import MAX_CONDITION_CHARS
@@ -25,6 +26,7 @@ _SEEN_FIELDS = ("untrusted", "private", "tools")
 _PATH = r"\w+(?:\.\w+|\[\d+\])*?"
 _OUTLINE_ONLY = re.compile(rf"\b(?:trusted|has)\(\s*{_PATH}\s*\)|\b{_PATH}\.(?:all|exists)\(\s*\w+\s*,")
 _STRING = re.compile(r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'""")
+_OPENAI = re.compile(r"""(['"])openai\1""")
 _FUNCTIONS = """size contains startsWith endsWith matches dyn timestamp duration int uint double bool string
     bytes type getFullYear getMonth getDayOfYear getDayOfMonth getDate getDayOfWeek getHours getMinutes
     getSeconds getMilliseconds trusted""".split()
@@ -68,8 +70,11 @@ class Condition:
         self._selected = None if _ARGS_AS_A_WHOLE.search(source) else set(_SELECTED_ARGUMENT.findall(source))
         self._spellings = set(re.findall(r"""[.'"](\w+)""", source))
         self._arguments = {name.casefold() for name in self._spellings}
+        self._names_openai = "protocol" in self.reads and _OPENAI.search(source) is not None
 
     def holds(self, facts: dict[str, Any], trust: Trust) -> bool:
+        if self._names_openai and facts["protocol"] in MODEL_APIS:
+            facts = facts | {"protocol": str(Protocol.OPENAI)}
         if "provenance" in self.reads:
             facts = facts | {"trusted": trust.trusted, "seen": trust.seen(self._seen)}
         if "outline" in self.reads and "arguments" not in self.reads:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
-from npamp_guard.core.calls import A2A_1_0_NAMES, Call, Effect, Protocol
+from npamp_guard.core.calls import A2A_1_0_NAMES, MODEL_APIS, Call, Effect, Protocol
 from npamp_guard.policy.document.values import Value, keys
 from npamp_guard.policy.globs import BadPattern, PatternSet, glob_regex, has_wildcard, pattern_in
 from npamp_guard.policy.limits import REMEMBERED_ANSWERS
@@ -98,7 +98,8 @@ def read_switch(value: Value | None, field: str) -> list[Match]:
 
 def _regexes(field: str, item: Value, denies: bool) -> Iterator[str]:
     if field in _CLOSED_FIELDS:
-        yield item.choice(_CLOSED_FIELDS[field])
+        chosen = item.choice(_CLOSED_FIELDS[field])
+        yield from map(str, sorted(MODEL_APIS)) if chosen == Protocol.OPENAI else (chosen,)
         return
     pattern = pattern_in(item, item.text() if field in ("server", "agent") else item.name())
     if field == "method" and not has_wildcard(pattern):

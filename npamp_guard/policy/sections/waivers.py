@@ -6,6 +6,7 @@ from npamp_guard.policy.detectors import DETECTED_CLASSES, DETECTORS
 from npamp_guard.policy.document.outline import Section
 from npamp_guard.policy.document.values import Value, keys
 from npamp_guard.policy.masking import shown
+from npamp_guard.policy.problems import Concern, Notice
 from npamp_guard.policy.sections.matching import Facts, MatchIndex, patterns_in, read_match
 from npamp_guard.policy.sections.rulings import Ruling
 from npamp_guard.policy.urls import BadUrl, UrlPatterns, parse_url
@@ -28,6 +29,7 @@ class Waivers:
         waivers = Section(section.place, fields)
         self._where = str(given.place) if given else section.place.file
         self._urls = {kind: _read_urls(waivers.items(key)) for kind, (key, _) in _UNINSPECTABLE.items()}
+        self._unread_models = waivers.items("model_replies")
         self._tcp = raw_tcp.read_destinations(waivers.items("tcp"))
         entries = (
             item.fields(keys("match", "detectors"), ("match", "detectors")) for item in waivers.items("data")
@@ -40,6 +42,13 @@ class Waivers:
             for entry in entries
         )
         self.verification = "verification" in fields and fields["verification"].flag()
+
+    def notices(self) -> list[Notice]:
+        message = (
+            "under this waiver, no tool rule holds for a model API whose replies the guard cannot read; "
+            "the chat APIs of Anthropic, Gemini, Bedrock, Ollama and Cohere are read, and need no waiver"
+        )
+        return [Notice(item.place, Concern.WARNING, message) for item in self._unread_models]
 
     def detectors_for(self, facts: Facts) -> frozenset[str]:
         return frozenset(name for names in self._data.matching(facts) for name in names)

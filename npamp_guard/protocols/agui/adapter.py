@@ -47,17 +47,20 @@ def _run_error(message: str, code: str) -> bytes:
     return sse.encode(strict_json.dumps({"type": "RUN_ERROR", "message": message, "code": code}))
 
 
+def has_ids(members: dict[str, Any]) -> bool:
+    return any(key in members for key in _THREAD_KEYS) and any(key in members for key in _RUN_KEYS)
+
+
 def is_run(request: Request, members: dict[str, Any]) -> bool:
     if not isinstance(members.get("messages"), list):
         return False
-    has_thread = any(key in members for key in _THREAD_KEYS)
-    has_run = any(key in members for key in _RUN_KEYS)
-    if has_thread and has_run:
+    if has_ids(members):
         return True
     # MAF's host asks for neither id. What is left must not be a chat request.
     if "model" in members or any("function" in tool for tool in objects(members.get("tools"))):
         return False
-    return has_thread or has_run or sse.MEDIA_TYPE in header(request.headers, b"accept").lower()
+    has_an_id = any(key in members for key in (*_THREAD_KEYS, *_RUN_KEYS))
+    return has_an_id or sse.MEDIA_TYPE in header(request.headers, b"accept").lower()
 
 
 def recognise(request: Request, document: Any, plain: Call) -> ParsedRequest | None:

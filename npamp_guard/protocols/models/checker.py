@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import secrets
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 from npamp_guard.core.context import ModelTurn
 from npamp_guard.core.prompt import Message, Role, ToolCall
 from npamp_guard.formats import strict_json
-from npamp_guard.protocols.models.limits import MAX_CALLS_PER_REPLY
+from npamp_guard.protocols.models.limits import MAX_CALLS_PER_REPLY, MAX_SIGNED_NAME_CHARS
 from npamp_guard.protocols.models.shapes import UnreadableReply, string
 
 DENIED_PREFIX = "policy_denied__"
@@ -25,6 +26,9 @@ class Refusal:
     id: str  # made up, if the model gave none
     name: str  # of no tool that the app has
     explanation: str
+    arguments: dict[str, Any] | None = (
+        None  # to show instead of its own, so that they bring the model the reason
+    )
 
 
 def arguments_text(value: Any) -> str:
@@ -70,9 +74,13 @@ def _digest(value: Any) -> bytes:
 
 
 class ToolCallChecker:
-    """For one reply. `offered` holds the names of the tools that the app has."""
+    """For one reply. `offered` holds the names of the tools that the app has.
 
-    def __init__(self, turn: ModelTurn, offered: frozenset[str]) -> None:
+    If the request `is_signed`, the next will be too, and the guard can change nothing in it.
+    """
+
+    def __init__(self, turn: ModelTurn, offered: frozenset[str], *, is_signed: bool = False) -> None:
+        self._is_signed = is_signed
         self.turn = turn
         self._refusals: dict[bytes, Refusal | None] = {}
         self._checked = 0
@@ -93,7 +101,7 @@ class ToolCallChecker:
         if strict_json.has_constant(call.arguments):
             asked = replace(asked, arguments={"raw": json.dumps(call.arguments)}, flaw=NOT_AN_OBJECT)
         verdict = await self.turn.check(asked)
-        refusal = None if verdict is None else Refusal(call_id, self._rename(call.name), verdict.explanation)
+        refusal = None if verdict is None else self._refusal(asked, verdict.explanation)
         self._refusals[_identity(call)] = refusal
         return refusal
 
@@ -102,11 +110,14 @@ class ToolCallChecker:
         identity = _identity(call)
         return self._refusals[identity] if identity in self._refusals else await self.check(call)
 
-    def _rename(self, name: str) -> str:
-        name = DENIED_PREFIX + name
+    def _refusal(self, call: ToolCall, explanation: str) -> Refusal:
+        name, arguments = DENIED_PREFIX + call.name, None
+        if self._is_signed:
+            name = re.sub(r"[^A-Za-z0-9_-]", "_", name[:MAX_SIGNED_NAME_CHARS])
+            arguments = {"policy_denied": explanation, "arguments": call.arguments}
         while name in self.offered:
             name = DENIED_PREFIX + name
-        return name
+        return Refusal(call.id, name, explanation, arguments)
 
 
 def require_few(calls: int) -> None:

@@ -1,5 +1,6 @@
 """One request to a model, and its reply on the way through the API's gate."""
 
+import time
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,10 +10,12 @@ from npamp_guard.core.calls import Call, Origin, Outcome, TraceFacts, Usage, den
 from npamp_guard.core.context import OpenCall
 from npamp_guard.core.errors import Refused
 from npamp_guard.core.messages import Request, Response
+from npamp_guard.formats import sigv4
 from npamp_guard.protocols.http import disguises
 from npamp_guard.protocols.http.events import EventExchange
 from npamp_guard.protocols.models.checker import ToolCallChecker
 from npamp_guard.protocols.models.gate import Gate
+from npamp_guard.protocols.models.limits import SILENCE_SECONDS
 from npamp_guard.protocols.models.prompt import JsonPrompt
 from npamp_guard.protocols.models.shapes import UnreadableReply
 
@@ -23,30 +26,41 @@ class ModelApi:
     prompt: type[JsonPrompt]
     gate: type[Gate[Any]]
 
-    def parsed(self, request: Request, call: Call, document: Any, errors: ErrorFormat) -> ParsedRequest:
+    def parsed(
+        self, request: Request, call: Call, document: Any, errors: ErrorFormat, **settings: Any
+    ) -> ParsedRequest:
+        """`settings` are for the gate, where the body does not give them."""
         prompt = self.prompt(document)
-        exchange = ModelExchange(request, errors, self.gate, prompt)
+        exchange = ModelExchange(request, errors, self.gate, prompt.tool_names, prompt.settings | settings)
         return ParsedRequest(call.protocol, (call,), exchange, document, prompt=prompt)
 
 
 class ModelExchange(EventExchange):
     def __init__(
-        self, request: Request, errors: ErrorFormat, gate: type[Gate[Any]], prompt: JsonPrompt
+        self,
+        request: Request,
+        errors: ErrorFormat,
+        gate: type[Gate[Any]],
+        offered: frozenset[str],
+        settings: Any,
     ) -> None:
         super().__init__(request, errors)
         self._gate = gate
-        self._settings = prompt.settings
-        self._offered = prompt.tool_names
+        self._settings = settings
+        self._offered = offered
+        self._is_signed = sigv4.signs_body(request)
 
     def trace_facts(self, call: Call) -> TraceFacts:
         return TraceFacts(streaming=self._settings.get("stream") is True)
 
     def takes_events(self) -> bool:
-        return self._settings.get("stream") is True or super().takes_events()
+        has_error_events = self.errors.interruption("") is not None
+        return (self._settings.get("stream") is True and has_error_events) or super().takes_events()
 
     async def inspector(self, head: Response, calls: Sequence[OpenCall]) -> Inspector:
         (call,) = calls
-        gate = self._gate(ToolCallChecker(call.turn, self._offered), call.limits.body_bytes, self._settings)
+        checker = ToolCallChecker(call.turn, self._offered, is_signed=self._is_signed)
+        gate = self._gate(checker, call.limits.body_bytes, self._settings)
         reply = _Reply(call, gate)
         if disguises.declares_foreign_charset(head.headers):
             await reply.refuse("its declared charset is not UTF-8")
@@ -103,6 +117,7 @@ class _StreamedReply[F: Frame](StreamInspector[F]):
         self._reply = reply
         self._gate = gate
         self._errors = errors
+        self._silent_since: float | None = None
 
     @property
     def ended(self) -> bool:
@@ -112,10 +127,19 @@ class _StreamedReply[F: Frame](StreamInspector[F]):
         return self._gate.splitter(limit)
 
     def interruption(self, message: str) -> bytes | None:
-        return self._errors.interruption(message)
+        return self._gate.interruption(self._errors, message)
 
     async def frame(self, frame: F) -> bytes:
-        return await self._reply.through(self._gate.frame, frame, frame.raw)
+        if released := await self._reply.through(self._gate.frame, frame, frame.raw):
+            self._silent_since = None
+            return released
+        # A model can take minutes to write one call, and a client that hears nothing gives up.
+        now = time.monotonic()
+        self._silent_since = self._silent_since or now
+        if now - self._silent_since < SILENCE_SECONDS:
+            return b""
+        self._silent_since = now
+        return self.keep_alive
 
     async def finish(self) -> bytes:
         released = await self._reply.through(lambda _: self._gate.finish(), None, b"")

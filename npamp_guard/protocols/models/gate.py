@@ -4,7 +4,7 @@ import re
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar
 
-from npamp_guard.core.adapter import Frame, Splitter
+from npamp_guard.core.adapter import ErrorFormat, Frame, Splitter
 from npamp_guard.core.calls import Usage
 from npamp_guard.core.messages import Response
 from npamp_guard.formats import sse
@@ -27,7 +27,7 @@ _ESCAPED_LETTER = re.compile(rb"\\u00[4-7]")
 class Gate[F: Frame](ABC):
     """Each method returns what the app may have now. `settings` is the request, less its conversation."""
 
-    keep_alive: ClassVar[bytes] = b""  # a frame that clients ignore
+    keep_alive = b""  # a frame that clients ignore
 
     def __init__(self, checker: ToolCallChecker, limit: int, settings: Any) -> None:
         self.usage: Usage | None = None
@@ -40,6 +40,10 @@ class Gate[F: Frame](ABC):
 
     @abstractmethod
     def splitter(self, limit: int) -> Splitter[F]: ...
+
+    def interruption(self, errors: ErrorFormat, message: str) -> bytes | None:
+        """The frame that ends this stream with an error."""
+        return errors.interruption(message)
 
     @abstractmethod
     async def frame(self, frame: F) -> bytes: ...
@@ -105,7 +109,7 @@ class EventGate(Gate[sse.Event]):
         if not self._backlog.events and raw.startswith(_USUAL_FIELDS) and not self._is_notable(raw):
             self._skim(raw)
             return raw
-        if (problem := _framing_problem(raw)) and self._may_hold_call(raw):
+        if (problem := framing_problem(raw)) and self._may_hold_call(raw):
             raise UnreadableReply(problem)
         is_comment = raw.startswith(b":") or (self._after_comment and not raw.strip())
         data = frame.data
@@ -162,7 +166,7 @@ class EventGate(Gate[sse.Event]):
         return False
 
 
-def _framing_problem(raw: bytes) -> str | None:
+def framing_problem(raw: bytes) -> str | None:
     if _HIDDEN_EVENT.search(raw):
         return "the reply hides an event behind an unusual line separator"
     if raw != _BOM and any(line.partition(b":")[0] not in _FIELDS for line in raw.splitlines()):

@@ -8,11 +8,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar
 
-from npamp_guard.core.prompt import Denial, JsonPath, Message, OfferedTool
+from npamp_guard.core.prompt import Denial, JsonPath, Message, OfferedTool, Role
 from npamp_guard.protocols.models.checker import DENIED_PREFIX
 from npamp_guard.protocols.models.requests import objects, string_at
 
 type Entry = dict[str, Any]
+
+ROLES = {"system": Role.SYSTEM, "user": Role.USER, "assistant": Role.MODEL, "tool": Role.TOOL}
 
 
 @dataclass(slots=True)
@@ -33,6 +35,11 @@ class Pair:
     @property
     def was_renamed(self) -> bool:
         return self.name.startswith(DENIED_PREFIX)
+
+    @property
+    def says_it_failed(self) -> bool:
+        said = json.dumps(self.said)
+        return DENIED_PREFIX in said or said.startswith('"Error: Function failed')
 
 
 class JsonPrompt(ABC):
@@ -136,10 +143,7 @@ def _was_denied(pair: Pair, denial: Denial, *, id_is_shared: bool) -> bool:
         return original_name(pair.name) == original_name(denial.name)
     if pair.result is None or pair.name not in ("", denial.name):
         return False
-    if not id_is_shared and not pair.id_is_made_up:
-        return True
-    said = json.dumps(pair.said)
-    return DENIED_PREFIX in said or said.startswith('"Error: Function failed')
+    return (not id_is_shared and not pair.id_is_made_up) or pair.says_it_failed
 
 
 def _copy(value: Any) -> Any:

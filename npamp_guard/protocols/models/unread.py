@@ -1,108 +1,76 @@
 """Model APIs whose replies the guard cannot read. Offering them tools needs a waiver in the policy."""
 
 import re
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from npamp_guard.core.adapter import ParsedRequest
-from npamp_guard.core.calls import Call, Protocol, Uninspectable, Verdict
-from npamp_guard.core.errors import TransportFailure
-from npamp_guard.core.messages import Headers, Request, Response, header
-from npamp_guard.formats import sse, strict_json
-from npamp_guard.protocols.http.errors import NO_RETRY, json_response
+from npamp_guard.core.calls import Call, Protocol, Uninspectable
+from npamp_guard.core.messages import Request
 from npamp_guard.protocols.http.events import EventExchange
 from npamp_guard.protocols.http.requests import routed_path
+from npamp_guard.protocols.models.anthropic import adapter as anthropic
+from npamp_guard.protocols.models.bedrock import adapter as bedrock
+from npamp_guard.protocols.models.cohere import adapter as cohere
+from npamp_guard.protocols.models.gemini import adapter as gemini
+from npamp_guard.protocols.models.ollama import adapter as ollama
+from npamp_guard.protocols.models.provider import ApiErrors, model_of
 from npamp_guard.protocols.models.requests import invocation, objects, string_at
-
-# boto3 and Google's SDK send a request again after a 502, and know no header that says not to.
-_FAILED_DEPENDENCY = 424
 
 # In lower case and without underscores: Google's servers take either spelling.
 _TOOL_KEYS = frozenset({"tools", "functions", "toolconfig", "functiondeclarations"})
 _STORED_TOOL_KEYS = frozenset({"assistantid", "agentid", "cachedcontent", "tooloutputs"})
 
-_MODEL_IN_PATH = re.compile(r"/models?/(.+?)(?::[a-z]+|/(?:converse|invoke)[a-z-]*)$")
-
 
 @dataclass(frozen=True, slots=True)
 class Api:
-    """One API, and the errors that its clients understand."""
-
     path: re.Pattern[str]
     keys: tuple[str, ...]  # a request has one of these; other services use some of the same paths
-    error: Callable[[int, str], Any]
-    has_error_events: bool = False
-    refusal_headers: Headers = ()
-
-    def refusal(self, verdict: Verdict) -> Response:
-        return json_response(403, self.error(403, verdict.explanation), NO_RETRY + self.refusal_headers)
-
-    def failure(self, failure: TransportFailure) -> Response:
-        error = self.error(_FAILED_DEPENDENCY, failure.explanation)
-        return json_response(_FAILED_DEPENDENCY, error, NO_RETRY)
-
-    def interruption(self, message: str) -> bytes | None:
-        if not self.has_error_events:
-            return None
-        return sse.encode(strict_json.dumps(self.error(_FAILED_DEPENDENCY, message)), b"error")
+    protocol: Protocol
+    errors: ApiErrors
+    answers_with_calls: bool = True
 
 
-def _typed_error(status: int, message: str) -> Any:
-    kind = "permission_error" if status == 403 else "api_error"
-    return {"type": "error", "error": {"type": kind, "message": message}}
+def _anthropic(path: str, *keys: str, answers_with_calls: bool = True) -> Api:
+    return Api(re.compile(path), keys, Protocol.ANTHROPIC, anthropic.ERRORS, answers_with_calls)
 
 
-def _google_error(status: int, message: str) -> Any:
-    name = "PERMISSION_DENIED" if status == 403 else "ABORTED"
-    return {"error": {"code": status, "message": message, "status": name}}
+def _gemini(path: str, *keys: str, answers_with_calls: bool = True) -> Api:
+    return Api(re.compile(path), keys, Protocol.GEMINI, gemini.ERRORS, answers_with_calls)
 
 
-_ANTHROPIC = Api(
-    re.compile(r"/v1/messages(?:/batches)?$|:(?:stream)?rawpredict$"),
-    ("messages", "requests"),
-    _typed_error,
-    has_error_events=True,
+# Most clients can show the message of an error in Anthropic's form.
+_UNKNOWN = Api(re.compile(""), (), Protocol.OPENAI, anthropic.ERRORS)
+
+# The paths of the APIs that are read are here too, for a body that is not clean JSON.
+_BY_PATH = (
+    _anthropic(r"/v1/messages(?:/batches)?$", "requests"),
+    _anthropic(r"/messages/count_tokens$|/count-tokens:rawpredict$", "messages", answers_with_calls=False),
+    _gemini(r":(?:stream|batch)?generatecontent$|/v1[a-z0-9]*/interactions$", "batch", "input"),
+    _gemini(r":(?:count|compute)tokens$|/cachedcontents$", "contents", answers_with_calls=False),
+    Api(
+        re.compile(r"/model/.+/(?:converse(?:-stream)?|invoke(?:-with-response-stream)?)$"),
+        (),
+        Protocol.BEDROCK,
+        bedrock.ERRORS,
+    ),
+    Api(re.compile(r"/api/(?:chat|generate)$"), ("model",), Protocol.OLLAMA, ollama.ERRORS),
+    Api(re.compile(r"/v[12]/chat$"), ("model", "tools"), Protocol.COHERE, cohere.ERRORS),
+    # Mistral's agents, and OpenAI's Assistants.
+    replace(_UNKNOWN, path=re.compile(r"/v1/conversations(?:/[^/]+)?$"), keys=("inputs",)),
+    replace(
+        _UNKNOWN,
+        path=re.compile(r"/threads/(?:[^/]+/)?runs(?:/[^/]+/submit_tool_outputs)?$"),
+        keys=("assistant_id", "tool_outputs"),
+    ),
 )
-_GEMINI = Api(
-    re.compile(r":(?:stream|batch)?generatecontent$|/v1[a-z0-9]*/interactions$"),
-    ("contents", "batch", "input"),
-    _google_error,
-)
-_BEDROCK = Api(
-    re.compile(r"/model/.+/(?:converse(?:-stream)?|invoke(?:-with-response-stream)?)$"),
-    (),
-    lambda _, message: {"message": message},
-    refusal_headers=((b"x-amzn-errortype", b"AccessDeniedException"),),
-)
-_OLLAMA = Api(re.compile(r"/api/(?:chat|generate)$"), ("model",), lambda _, message: {"error": message})
-_COHERE = Api(re.compile(r"/v[12]/chat$"), ("model", "tools"), lambda _, message: {"message": message})
-_MISTRAL_AGENTS = Api(re.compile(r"/v1/conversations(?:/[^/]+)?$"), ("inputs",), _typed_error)
-_ASSISTANTS = Api(
-    re.compile(r"/threads/(?:[^/]+/)?runs(?:/[^/]+/submit_tool_outputs)?$"),
-    ("assistant_id", "tool_outputs"),
-    _typed_error,
-    has_error_events=True,
-)
-_BY_PATH = (_ANTHROPIC, _GEMINI, _BEDROCK, _OLLAMA, _COHERE, _MISTRAL_AGENTS, _ASSISTANTS)
 
 
-def api_of(request: Request, path: str, members: dict[str, Any]) -> Api | None:
-    """By its path where that is known, and behind a gateway's own path by what only it sends."""
+def api_at(path: str, members: dict[str, Any]) -> Api | None:
     for api in _BY_PATH:
         if api.path.search(path) and (not members or not api.keys or any(key in members for key in api.keys)):
             return api
-    if any("parts" in content for content in objects(members.get("contents"))):
-        return _GEMINI
-    if "messages" not in members:
-        return None
-    if "toolConfig" in members or "inferenceConfig" in members:
-        return _BEDROCK
-    if "anthropic_version" in members or header(request.headers, b"anthropic-version"):
-        return _ANTHROPIC
-    if any("input_schema" in tool for tool in objects(members.get("tools"))):
-        return _ANTHROPIC
-    return _OLLAMA if "model" in members and ("options" in members or "keep_alive" in members) else None
+    return None
 
 
 def recognise(request: Request, document: Any, plain: Call) -> ParsedRequest | None:
@@ -110,25 +78,24 @@ def recognise(request: Request, document: Any, plain: Call) -> ParsedRequest | N
         return None
     path = routed_path(request)
     members = document if isinstance(document, dict) else {}
-    api = api_of(request, path, members)
+    api = api_at(path, members)
     if api is None and "messages" in members and members.get("tools"):
-        api = _ANTHROPIC  # an API unknown to us; most clients can show this error's message
+        api = _UNKNOWN
     if api is None or (not members and b"{" not in request.body[:8]):
         return None
     # JSON that we could not read, as in UTF-16, may offer tools too.
-    blind = (not members or _offers_tools(members)) and not path.endswith("/count_tokens")
-    named = _MODEL_IN_PATH.search(path)
+    blind = api.answers_with_calls and (not members or _offers_tools(members))
     servers = (string_at(server, "url") for server in objects(members.get("mcp_servers")))
     call = invocation(
         plain,
-        Protocol.OPENAI,
+        api.protocol,
         "chat",
         document,
-        model=named[1] if named else string_at(members, "model"),
+        model=model_of(request, members),
         reaches=tuple(filter(None, servers)),
         uninspectable=Uninspectable.MODEL_REPLIES if blind else None,
     )
-    return ParsedRequest(Protocol.OPENAI, (call,), EventExchange(request, api), document)
+    return ParsedRequest(api.protocol, (call,), EventExchange(request, api.errors), document)
 
 
 def _offers_tools(value: Any) -> bool:

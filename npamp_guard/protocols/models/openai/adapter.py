@@ -76,7 +76,7 @@ def recognise(request: Request, document: Any, plain: Call) -> ParsedRequest | N
         if not isinstance(document, dict):
             raise strict_json.Ambiguous("the body of a model request is not a clean UTF-8 JSON object")
         return _invocation(request, api, path, document, plain)
-    if members and (unread.api_of(request, path, members) or agui.is_run(request, members)):
+    if members and (unread.api_at(path, members) or agui.is_run(request, members)):
         return None
     if _SIDE_ROUTE.search(path):
         if request.method == "POST" and path.endswith("/embeddings"):

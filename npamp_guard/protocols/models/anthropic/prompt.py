@@ -1,0 +1,76 @@
+"""A Messages request. Tool results are blocks of a user message, and hosted tools' of the model's own."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+
+from npamp_guard.core.prompt import Denial, JsonPath, Message, OfferedTool, Role
+from npamp_guard.protocols.models.prompt import ROLES, Entry, JsonPrompt, Pair
+from npamp_guard.protocols.models.requests import numbered, objects, string_at
+
+HOSTED_RESULT = "_tool_result"  # ends the type of each such block
+
+# Tools that Anthropic defines and the app runs. A version follows.
+_RUN_BY_THE_APP = ("custom", "bash_", "text_editor_", "computer_", "memory_")
+
+
+class MessagesPrompt(JsonPrompt):
+    @cached_property
+    def tools(self) -> Sequence[OfferedTool]:
+        return [
+            OfferedTool(name, string_at(tool, "description"), tool.get("input_schema"))
+            for tool in objects(self.document.get("tools"))
+            if (name := string_at(tool, "name"))
+            and ("input_schema" in tool or (string_at(tool, "type") or "custom").startswith(_RUN_BY_THE_APP))
+        ]
+
+    def _preamble(self) -> Iterator[Message]:
+        return _messages(Role.SYSTEM, self.document, "system", ())
+
+    def _messages_in(self, entry: Entry, path: JsonPath) -> Iterator[Message]:
+        return _messages(ROLES.get(string_at(entry, "role") or "", Role.UNKNOWN), entry, "content", path)
+
+    def _halves(self, entry: Entry) -> Iterator[Pair]:
+        for block in objects(entry.get("content")):
+            if block.get("type") == "tool_use" and (call_id := string_at(block, "id")):
+                yield Pair(call_id, block, entry)
+            elif block.get("type") == "tool_result" and (call_id := string_at(block, "tool_use_id")):
+                texts = (part.get("text") for part in objects(block.get("content")))
+                yield Pair(call_id, result=block, said=next(texts, block.get("content")))
+
+    def _explain(self, pair: Pair, denial: Denial) -> list[Entry]:
+        if pair.call is not None:
+            pair.call["name"] = denial.name
+        if (result := pair.result) is not None:
+            for part in objects(result.get("content")):
+                if part.get("cache_control"):
+                    result.setdefault("cache_control", part["cache_control"])
+            result.update(content=denial.explanation, is_error=True)
+        return []
+
+
+def _messages(role: Role, holder: Entry, key: str, path: JsonPath) -> Iterator[Message]:
+    if isinstance(holder.get(key), str):
+        yield Message(role, holder[key], (*path, key))
+    for index, block in numbered(holder.get(key)):
+        if message := _block(role, block, (*path, key, index)):
+            yield message
+
+
+def _block(role: Role, block: Entry, path: JsonPath) -> Message | None:
+    """None for a block that has no text: an image, a PDF, or encrypted thinking."""
+    kind = string_at(block, "type") or ""
+    if kind in ("text", "thinking"):
+        return Message(role, block.get(kind), (*path, kind))
+    if kind.endswith("tool_use"):
+        call_id, name = string_at(block, "id") or "", string_at(block, "name") or ""
+        return Message(Role.MODEL, block.get("input"), (*path, "input"), call_id, name)
+    if kind.endswith("tool_result"):
+        call_id, hosted = string_at(block, "tool_use_id") or "", kind.endswith(HOSTED_RESULT)
+        return Message(Role.TOOL, block.get("content"), (*path, "content"), call_id, hosted=hosted)
+    if kind == "compaction":  # a summary of earlier messages, whoever wrote them
+        return Message(Role.UNKNOWN, block.get("content"), (*path, "content"))
+    if kind == "search_result":  # what the app retrieved for the model
+        return Message(Role.TOOL, block, path, tool=kind)
+    if kind in ("image", "document") and string_at(block, "source", "type") not in ("text", "content"):
+        return None
+    return None if kind == "redacted_thinking" else Message(role, block, path)

@@ -1,0 +1,33 @@
+"""Recognises a v2 chat request, whose messages and tools are written as in Chat Completions."""
+
+from collections.abc import Iterator
+
+from npamp_guard.core.adapter import ParsedRequest
+from npamp_guard.core.calls import Protocol
+from npamp_guard.core.prompt import Message, Role
+from npamp_guard.protocols.models.cohere.gate import CohereGate
+from npamp_guard.protocols.models.exchange import ModelApi
+from npamp_guard.protocols.models.openai.chat_prompt import ChatPrompt
+from npamp_guard.protocols.models.provider import ApiErrors, Candidate
+
+
+class CoherePrompt(ChatPrompt):
+    def _preamble(self) -> Iterator[Message]:
+        if documents := self.document.get("documents"):  # what the app retrieved for the model
+            yield Message(Role.TOOL, documents, ("documents",), tool="documents")
+
+
+CHAT = ModelApi("chat", CoherePrompt, CohereGate)
+ERRORS = ApiErrors(lambda _, message: {"message": message})
+
+
+def has_its_path(candidate: Candidate) -> bool:
+    return candidate.path.endswith("/v2/chat") and {"model", "messages"} <= candidate.body.keys()
+
+
+def has_its_body(candidate: Candidate) -> bool:
+    return False
+
+
+def parsed(candidate: Candidate) -> ParsedRequest:
+    return candidate.invoking(Protocol.COHERE, CHAT, ERRORS, stream=candidate.body.get("stream") is True)

@@ -1,0 +1,39 @@
+"""Recognises a `generateContent` request."""
+
+from npamp_guard.core.adapter import ParsedRequest
+from npamp_guard.core.calls import Protocol
+from npamp_guard.protocols.models.exchange import ModelApi
+from npamp_guard.protocols.models.gemini.fields import objects_at
+from npamp_guard.protocols.models.gemini.gate import ContentGate, error_body
+from npamp_guard.protocols.models.gemini.prompt import ContentPrompt
+from npamp_guard.protocols.models.provider import ApiErrors, Candidate
+from npamp_guard.protocols.models.requests import string_at
+
+GENERATE = ModelApi("chat", ContentPrompt, ContentGate)
+ERRORS = ApiErrors(error_body)
+
+_STREAMED = ":streamgeneratecontent"
+# Where a tool sends Google's own servers: the fields that lead to a URL, and the URL's.
+_HOSTED_URLS = (
+    (("mcpServers", "streamableHttpTransport"), "url"),
+    (("retrieval", "externalApi"), "endpoint"),
+)
+
+
+def has_its_path(candidate: Candidate) -> bool:
+    return candidate.path.endswith((":generatecontent", _STREAMED))
+
+
+def has_its_body(candidate: Candidate) -> bool:
+    return any(objects_at(candidate.body, "contents", "parts"))
+
+
+def parsed(candidate: Candidate) -> ParsedRequest:
+    urls = (
+        string_at(holder, key)
+        for fields, key in _HOSTED_URLS
+        for holder in objects_at(candidate.body, "tools", *fields)
+    )
+    stream = candidate.path.endswith(_STREAMED)
+    as_array = stream and "alt=sse" not in candidate.request.target
+    return candidate.invoking(Protocol.GEMINI, GENERATE, ERRORS, stream=stream, reaches=urls, array=as_array)

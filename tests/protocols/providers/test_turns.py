@@ -1,0 +1,146 @@
+"""Every provider's API through the whole engine: a denied call, the turn after it, and what both cost."""
+
+import json
+
+import pytest
+
+from npamp_guard.core.errors import CutShort
+from npamp_guard.core.messages import Response
+from tests.engine.dialogue import guard, read_all  # noqa: F401
+from tests.harness.policies import effects
+from tests.protocols.providers.replies import SIGNED, TOOLS
+from tests.protocols.providers.wires import SIGNATURE, WIRES, Use
+
+READ, DROP = Use("a", "read_note", {"path": "plan"}), Use("b", "drop_table", {"path": "users"})
+LABELS = [{"match": {"tool": "read_note"}, "effect": "read_only"}]
+POLICY = effects(destructive="deny", labels=LABELS)
+REFUSED = "Refused by npamp-guard (rule effects.destructive)"
+SIGNED_HEADERS = tuple((name.encode(), value.encode()) for name, value in SIGNED.items())
+
+EACH_WIRE = pytest.mark.parametrize("wire", WIRES.values(), ids=WIRES)
+
+
+async def ask(talk, wire, request, uses=(), stream=False, headers=(), **reply):
+    kind, body = wire.reply(uses, stream, **reply)
+    talk.server.will_answer(Response(200, ((b"content-type", kind.encode()),), body))
+    response = await talk.request(request, wire.target(stream), headers=headers)
+    return response.status, await read_all(response)
+
+
+def not_found(use):
+    return f'Error: Requested function "{use.name}" not found.'
+
+
+@EACH_WIRE
+async def test_a_denied_call_is_withheld_its_sibling_is_not_and_the_model_is_told_why(guard, wire):  # noqa: F811
+    talk = await guard(POLICY)
+    for stream in (False, True):
+        request = wire.request(TOOLS, stream)
+        assert await ask(talk, wire, request, [READ], stream) == (200, wire.reply([READ], stream)[1])
+
+        shown = wire.uses_in((await ask(talk, wire, request, [DROP, READ], stream))[1], stream)
+        assert [(use.name, use.arguments) for use in shown] == [
+            ("policy_denied__drop_table", DROP.arguments),
+            ("read_note", READ.arguments),
+        ]
+        answer = wire.answer(request, shown, [not_found(shown[0]), "the plan"])
+        await ask(talk, wire, answer, stream=stream)
+        uses, (reason, plan) = wire.history(json.loads(talk.server.heard[-1]))
+        assert [use.name for use in uses] == ["drop_table", "read_note"]
+        assert REFUSED in reason and "the plan" in plan
+        assert talk.server.heard[-1].count(SIGNATURE.encode()) == json.dumps(answer).count(SIGNATURE)
+
+    assert {record["protocol"] for record in talk.decisions()} == {wire.protocol}
+    costs = [record for record in talk.records(kind="outcome") if "input_tokens" in record]
+    assert [(record["input_tokens"], record["output_tokens"]) for record in costs] == [wire.usage] * 6
+
+
+@EACH_WIRE
+async def test_a_token_limit_ends_the_run_in_the_clients_own_error(guard, wire):  # noqa: F811
+    talk = await guard(POLICY + "## Limits\n\nmaxTokens: 100\n")
+    request = wire.request((), True)
+    assert (await ask(talk, wire, request, stream=True, usage=(40_000, 9)))[0] == 200
+    status, body = await ask(talk, wire, request, stream=True)
+    error = json.loads(body).get("error") or json.loads(body)
+    assert (status, len(talk.server.heard)) == (403, 1)
+    assert "100 tokens" in (error if wire.protocol == "ollama" else error["message"])
+
+
+@pytest.mark.parametrize("wire", [WIRES["bedrock"], WIRES["anthropic-bedrock"]], ids=["converse", "invoke"])
+async def test_a_signed_request_is_never_edited_so_the_reply_carries_the_reason(guard, wire):  # noqa: F811
+    talk = await guard(POLICY)
+    long = Use("c", "x" * 64, {})
+    for stream in (False, True):
+        request = wire.request(TOOLS, stream)
+        _, reply = await ask(talk, wire, request, [DROP, READ, long], stream, SIGNED_HEADERS)
+        dropped, read, renamed = shown = wire.uses_in(reply, stream)
+        assert (dropped.name, read, len(renamed.name)) == ("policy_denied__drop_table", READ, 64)
+        assert dropped.arguments["arguments"] == DROP.arguments
+        assert dropped.arguments["policy_denied"].startswith(REFUSED)
+
+        answer = json.dumps(wire.answer(request, shown, list(map(not_found, shown)))).encode()
+        assert (await ask(talk, wire, answer, (), stream, SIGNED_HEADERS))[0] == 200
+        assert talk.server.heard[-1] == answer
+
+
+async def test_a_signed_request_is_refused_rather_than_redacted(guard):  # noqa: F811
+    boundaries = "## Data Boundaries\n\nredact:\n  - {type: pii}\n"
+    talk, wire = await guard(POLICY + boundaries), WIRES["bedrock"]
+    request = {"messages": [{"role": "user", "content": [{"text": "Write to ada@analytical.org now."}]}]}
+    status, body = await ask(talk, wire, request, headers=SIGNED_HEADERS)
+    assert (status, talk.server.heard) == (403, [])
+    assert "AWS signature" in json.loads(body)["message"]
+    assert (await ask(talk, wire, request))[0] == 200 and b"ada@" not in talk.server.heard[0]
+
+
+@pytest.mark.parametrize(
+    ("rule", "refused"),
+    [
+        ({"match": {"protocol": "openai", "method": "chat"}}, {"anthropic", "gemini"}),
+        ({"match": {}, "when": "protocol == 'openai'"}, {"anthropic", "gemini"}),
+        ({"match": {"protocol": "gemini"}}, {"gemini"}),
+        ({"match": {}, "when": "protocol == 'anthropic'"}, {"anthropic"}),
+    ],
+)
+async def test_openai_in_a_rule_still_means_every_model_api(guard, rule, refused):  # noqa: F811
+    talk = await guard(effects(rules=[{**rule, "decision": "deny"}]))
+    for name in ("anthropic", "gemini"):
+        status, _ = await ask(talk, WIRES[name], WIRES[name].request((), False))
+        assert (status == 403) == (name in refused)
+
+
+async def test_a_released_waiver_loads_with_a_warning_and_waives_nothing_that_is_read(guard):  # noqa: F811
+    talk, wire = (
+        await guard(effects(waivers={"model_replies": ["http://127.0.0.1:9/**"]})),
+        WIRES["anthropic"],
+    )
+    assert any("no tool rule holds" in each.message for each in talk.services.policies.current.warnings)
+    _, reply = await ask(talk, wire, wire.request(TOOLS, False), [DROP])
+    assert [use.name for use in wire.uses_in(reply, False)] == ["policy_denied__drop_table"]
+
+
+@pytest.mark.parametrize("name", [name for name in WIRES if name != "gemini-array"])
+async def test_a_stream_that_breaks_ends_in_the_apis_error_event(guard, name):  # noqa: F811
+    talk, wire = await guard(POLICY), WIRES[name]
+    pipe = talk.server.will_stream(((b"content-type", wire.stream_type.encode()),))
+    response = await talk.request(wire.request(TOOLS, True), wire.target(True))
+    pipe.feed(wire.join(list(wire.events([], "Hello", wire.usage))[:1]))
+    pipe.end(CutShort("the server left"))
+    *_, (kind, body) = wire.split(await read_all(response))
+    assert "error" in (kind + json.dumps(list(body.get("delta", body)))).lower()
+    assert "the server left" in json.dumps(body)
+
+
+@pytest.mark.parametrize("name", ["gemini", "ollama"])
+async def test_without_ids_only_the_denied_one_of_two_calls_to_a_tool_gets_a_reason(guard, name):  # noqa: F811
+    rule = {"match": {"tool": "read_note"}, "when": "args.path == 'keys'", "decision": "deny"}
+    talk, wire = await guard(effects(labels=LABELS, rules=[rule])), WIRES[name]
+    request = wire.request(TOOLS, False)
+    _, reply = await ask(
+        talk, wire, request, [READ, READ._replace(arguments={"path": "keys", "n": 1.0, "x": None})]
+    )
+    allowed, denied = wire.uses_in(reply, False)
+    as_sent_back = [allowed, denied._replace(arguments={"n": 1, "path": "keys"})]
+    await ask(talk, wire, wire.answer(request, as_sent_back, ["the plan", not_found(denied)]))
+    _, (plan, reason) = wire.history(json.loads(talk.server.heard[-1]))
+    assert "the plan" in plan and "Refused by npamp-guard" in reason
