@@ -137,6 +137,7 @@ class Call:
     arguments: Any = None  # a tool's arguments or a method's params, as JSON: `args` in a rule
     offered_as: str = ""  # the model's name for the tool, where that is not the server's own
     content: Any = None  # all that leaves in the body, as JSON or text: what Data Boundaries scan
+    conversation: frozenset[str] = frozenset()  # the members of `content` that hold a model's messages
     identity: Any = None  # if a client may send this call again in another form: what stays the same
     reaches: tuple[str, ...] = ()  # URLs that the server is asked to contact: push targets, hosted tools
     uninspectable: Uninspectable | None = None
@@ -163,6 +164,7 @@ class Verdict:
     remedy: str = ""  # what to change, and where, to get another answer
     severity: Severity = Severity.MEDIUM
     approver: str | None = None  # who answered, when a person was asked
+    withholds: bool = False  # the call may leave only with the secrets in its conversation taken out
     about_sources: str = ""  # the end of `reason`, where it says what lacked a trusted source
 
     @property

@@ -81,6 +81,12 @@ class ModelTurn(typing.Protocol):
     async def stored_as(self, *ids: str) -> None:
         """The server keeps the conversation so far, and later requests may continue it by these ids."""
 
+    async def has_id(self, reply_id: str) -> None:
+        """The app can fetch this reply later, and perhaps only then learn what it cost."""
+
+    async def save(self) -> None:
+        """Remember what was observed. It must be done before the app can start its next turn."""
+
     async def report_usage(self, usage: Usage | None) -> None:
         """The reply's total so far, or None if it ended without one."""
 

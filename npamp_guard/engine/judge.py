@@ -13,6 +13,7 @@ from npamp_guard.core.offload import off_loop
 from npamp_guard.core.permit import Permit
 from npamp_guard.engine.admission import Admission
 from npamp_guard.engine.call_state import CallState, Phase
+from npamp_guard.engine.receipts import Receipt
 from npamp_guard.engine.trace_context import TraceContext
 from npamp_guard.evidence import AuditUnwritable, Evidence
 from npamp_guard.policy import Policy, PolicyFile
@@ -142,9 +143,16 @@ class Judge:
             protocol, effect, call.agent, call.caller, rpc_method, span.traceparent, span.tracestate
         )
 
-    async def check(self, call: Call, trace: TraceContext, objection: Verdict | None = None) -> CallState:
+    async def check(
+        self,
+        call: Call,
+        trace: TraceContext,
+        objection: Verdict | None = None,
+        receipt: Receipt | None = None,
+    ) -> CallState:
         """Judge a call in a reply. It is handed to the app and not sent, so it ends at once."""
         state = self.open(call, trace, await self.decide(call, objection))
+        state.receipt = receipt
         await self._settle([state], None)
         self.close(state, Outcome.RELEASED)
         if not state.stops and self.side is Side.EGRESS:

@@ -31,9 +31,11 @@ from npamp_guard.engine.offers import Offers
 from npamp_guard.engine.reply import Reply
 from npamp_guard.engine.request_state import RequestState, Show
 from npamp_guard.engine.rewrites import rewrite
+from npamp_guard.engine.stored_replies import StoredReplies
 from npamp_guard.engine.tool_calls import ToolCalls
-from npamp_guard.engine.turn import Turn
+from npamp_guard.engine.turn import Turn, TurnServices
 from npamp_guard.engine.users import Users, with_token_apart
+from npamp_guard.engine.withholding import Withholding
 from npamp_guard.evidence import TraceParent
 from npamp_guard.formats import sigv4
 from npamp_guard.state import Catalogue, StateUnavailable, Store
@@ -61,6 +63,8 @@ class Pipeline:
         offers = Offers(judge, catalogue, store)
         conversations = Conversations(judge, offers, store)
         self._tool_calls = ToolCalls(judge, offers, store, users)
+        self._withholding = Withholding(store)
+        self._turn_services = TurnServices(judge, self._tool_calls, self._withholding, StoredReplies(store))
         self._intake = Intake(
             judge, self._labels, self._tool_calls, conversations, users, self._submit, self._memory
         )
@@ -147,7 +151,9 @@ class Pipeline:
             if request.reservation.size and any(state.needs_approval for state in request.calls):
                 await self._memory.trim(request.reservation, received.headers, received.body)
             limit = self._judge.limits.body_bytes
-            outgoing = await rewrite(received, request.parsed, request.calls, self._tool_calls, limit)
+            outgoing = await rewrite(
+                received, request.parsed, request.calls, self._tool_calls, self._withholding, limit
+            )
 
         try:
             permit = await self._judge.authorize(
@@ -197,7 +203,7 @@ class Pipeline:
             raise failure from None
 
     def _sent_call(self, request: RequestState, state: CallState) -> SentCall:
-        turn = Turn(state, request.parsed.prompt, request.conversation, self._judge, self._tool_calls)
+        turn = Turn(state, request.parsed.prompt, request.conversation, self._turn_services)
         return SentCall(
             state,
             turn,

@@ -1,4 +1,4 @@
-"""The only changes that are made to a request: redactions, and the reasons for refused tool calls."""
+"""The only changes that are made to a request: sensitive data out, and reasons for refusals in."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,18 +11,26 @@ from npamp_guard.core.messages import Request, with_body
 from npamp_guard.core.offload import off_loop
 from npamp_guard.engine.call_state import CallState
 from npamp_guard.engine.tool_calls import ToolCalls
+from npamp_guard.engine.withholding import Withholding
 from npamp_guard.formats import codings, json_edit, sigv4
 
 
 async def rewrite(
-    request: Request, parsed: ParsedRequest, states: Sequence[CallState], tool_calls: ToolCalls, limit: int
+    request: Request,
+    parsed: ParsedRequest,
+    states: Sequence[CallState],
+    tool_calls: ToolCalls,
+    withholding: Withholding,
+    limit: int,
 ) -> Request:
     """The request to forward; the same object if nothing changes."""
     first, contents = states[0], [state.call.content for state in states]
-    if not first.enforced:
-        return request
     for state in states:
         state.rewrites.clear()
+    if not first.enforced:
+        if first.verdict.withholds and (found := await withholding.find(first, first.call.content)):
+            first.rewrites += dict.fromkeys(f"would withhold {secret.note}" for secret in found)
+        return request
     # A signed request already has the reason: the reply carried it, in the refused call's arguments.
     prompt = None if parsed.prompt is None or sigv4.signs_body(request) else parsed.prompt
     if prompt is not None and (amended := await tool_calls.with_reasons(prompt, first.session)):
@@ -32,12 +40,14 @@ async def rewrite(
         await off_loop(state.call.size, _redacted, state, content)
         for state, content in zip(states, contents, strict=True)
     ]
-    if not any(state.rewrites for state in states):
-        return request
     try:
+        if first.verdict.withholds and parsed.prompt is not None:
+            contents = [await withholding.without_secrets(first, contents[0], parsed.prompt.messages)]
+        if not any(state.rewrites for state in states):
+            return request
         body = await off_loop(first.call.size, _encode, request, parsed, contents, limit)
     except Uneditable as problem:
-        reason = f"Policy orders a redaction, but {problem}."
+        reason = f"Policy orders sensitive data to be taken out of the request, but {problem}."
         raise Refused(denial("guard.redact", reason, "Leave that data out.")) from None
     return replace(request, headers=with_body(request.headers, body), body=body)
 

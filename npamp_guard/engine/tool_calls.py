@@ -13,6 +13,7 @@ from npamp_guard.engine.conversations import Conversation
 from npamp_guard.engine.judge import Judge
 from npamp_guard.engine.offers import Offers
 from npamp_guard.engine.receipts import fingerprint_of
+from npamp_guard.engine.stored_replies import StoredReplies
 from npamp_guard.engine.trace_context import TraceContext
 from npamp_guard.engine.users import Users
 from npamp_guard.evidence import TraceParent
@@ -37,6 +38,7 @@ class ToolCalls:
         self._judge = judge
         self._offers = offers
         self._store = store
+        self._stored_replies = StoredReplies(store)
 
     async def check(
         self,
@@ -54,14 +56,19 @@ class ToolCalls:
             remedy = "Ask for it again, with well-formed arguments."
             objection = denial("guard.ambiguous", f"The tool call cannot be judged. {asked.flaw}", remedy)
         trace = TraceContext(turn.recorder.context, facts=TraceFacts(call_id=asked.id))
-        state = await self._judge.check(call, trace, objection)
+        earlier = await self._stored_replies.receipt_for(turn, asked.id, call)
+        state = await self._judge.check(call, trace, objection, earlier)
         # An agent that lives on the server has its tools defined there.
         if all(tool.name != asked.name for tool in offered) and call.effect_source is EffectSource.UNLISTED:
             await self._offers.remember([OfferedTool(asked.name)], turn.call)
         refusal = state.verdict if state.stops else None
         await self._keep_reason(state.session, asked.id, asked.name, refusal)
+        if earlier is not None:  # a fetch must not let the call run once more, uncounted
+            return refusal
         if conversation is not None:
             await conversation.asked_for(asked, call, refused=refusal is not None)
+        if refusal is None:
+            await self._stored_replies.keep_receipt(turn, asked.id, state)
         if refusal is None and call.server:
             await self._users.expect_repeat(state)
             await self._judge.issue_receipt(state, state.side)

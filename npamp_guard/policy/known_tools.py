@@ -14,7 +14,6 @@ class Known(NamedTuple):
     capability: str
     effect: Effect
     names: str  # with spaces between
-    only_acknowledges: bool = False  # its result holds no text from outside the conversation
 
 
 # The names in WARD's adapter for MAF, MAF's shell, and the Responses API's built-in call types.
@@ -37,28 +36,28 @@ COMMON = (
 FRAMEWORK = (
     Known("file_read", _READ, "file_access_read file_access_read_lines file_access_grep"),
     Known("file_list", _READ, "file_access_ls"),
-    Known("file_write", _SET, "file_access_write", True),
-    Known("file_write", _ADD, "file_access_replace file_access_replace_lines"),  # a failure quotes the file
-    Known("file_delete", _DESTROY, "file_access_delete", True),
+    Known("file_write", _SET, "file_access_write"),
+    Known("file_write", _ADD, "file_access_replace file_access_replace_lines"),
+    Known("file_delete", _DESTROY, "file_access_delete"),
     Known("memory_read", _READ, "file_memory_read file_memory_ls file_memory_grep"),
     Known("memory_read", _READ, "list_memory_topics read_memory_topic search_memory_transcripts"),
     Known("memory_read", _READ, "search_history list_documents inspect_variable"),
-    Known("memory_write", _SET, "file_memory_write", True),
+    Known("memory_write", _SET, "file_memory_write"),
     Known("memory_write", _ADD, "file_memory_replace file_memory_replace_lines"),
     Known("memory_write", _ADD, "write_memory consolidate_memories"),
-    Known("memory_write", _DESTROY, "file_memory_delete delete_memory_topic", True),
+    Known("memory_write", _DESTROY, "file_memory_delete delete_memory_topic"),
     Known("planning", _READ, "todos_get_all todos_get_remaining"),
-    Known("planning", _READ, "mode_get compact_context", True),
-    Known("planning", _SET, "todos_complete todos_remove mode_set", True),
-    Known("planning", _ADD, "todos_add", True),
+    Known("planning", _READ, "mode_get compact_context"),
+    Known("planning", _SET, "todos_complete todos_remove mode_set"),
+    Known("planning", _ADD, "todos_add"),
     Known("tool_discovery", _READ, "load_skill read_skill_resource list_mcp_tools"),
-    Known("tool_discovery", _READ, "unload_skill load_tool unload_tool", True),
+    Known("tool_discovery", _READ, "unload_skill load_tool unload_tool"),
     Known("code_exec", _DESTROY, "run_skill_script execute_code"),
-    Known("handoff", _READ, "handoff_to_*", True),  # a signal: the next agent's calls are judged too
+    Known("handoff", _READ, "handoff_to_*"),  # a signal: the next agent's calls are judged too
     Known("subagent", _READ, "background_agents_get_task_results background_agents_get_all_tasks"),
-    Known("subagent", _READ, "background_agents_wait_for_first_completion", True),
-    Known("subagent", _SET, "background_agents_clear_completed_task", True),
-    Known("subagent", _ADD, "background_agents_start_task background_agents_continue_task", True),
+    Known("subagent", _READ, "background_agents_wait_for_first_completion"),
+    Known("subagent", _SET, "background_agents_clear_completed_task"),
+    Known("subagent", _ADD, "background_agents_start_task background_agents_continue_task"),
     Known("subagent", _ADD, "quarantined_llm"),
 )
 CAPABILITIES = tuple(dict.fromkeys(known.capability for known in (*COMMON, *FRAMEWORK)))

@@ -1,10 +1,12 @@
 """A loaded policy. A call takes the strictest ruling of all the sections."""
 
 import hashlib
-from collections.abc import Set
+from collections.abc import Sequence, Set
 from dataclasses import replace
+from typing import Any
 
 from npamp_guard.core.calls import Call, Decision, Effect, EffectSource, Origin, Protocol, Verdict
+from npamp_guard.core.prompt import JsonPath
 from npamp_guard.policy.arguments import trace_arguments
 from npamp_guard.policy.document.outline import Heading, Section, read_outline
 from npamp_guard.policy.document.values import Value
@@ -31,6 +33,7 @@ from npamp_guard.policy.sections.waivers import Waivers
 from npamp_guard.policy.tools import HTTP_METHOD_EFFECTS, Tool, Toolbox
 from npamp_guard.policy.trust import Trust
 from npamp_guard.policy.urls import BadUrl, parse_url
+from npamp_guard.policy.withholding import Secret
 
 _OTHER_HEADINGS = (
     *(quantities.BEHAVIORAL_LIMITS, quantities.SPENDING_LIMITS, INCIDENT_RESPONSE),
@@ -106,7 +109,7 @@ class Policy:
         return next((each for each in self._sections if isinstance(each, kind)), None)
 
     def decide(self, call: Call) -> Verdict:
-        """Pure. Content is judged as it will be once `redact` has been applied."""
+        """Pure. Content is judged as it will be once `redact` and `withhold` have been applied."""
         if _is_too_long(call):
             return _verdict(_TOO_LONG, Effect.DESTRUCTIVE)
         if is_tcp_call(call):
@@ -182,6 +185,17 @@ class Policy:
         if not boundaries or not boundaries.redacts or call.origin is not Origin.APP or _is_too_long(call):
             return None
         return boundaries.redact(self._open(call, traced=True))
+
+    def secrets_in(self, call: Call) -> list[Secret]:
+        return self._boundaries.secrets_in(self._open(call, traced=True)) if self._boundaries else []
+
+    def withhold(self, content: Any, secrets: Sequence[Secret], results: Set[JsonPath]) -> Any:
+        """`results` are the places in `content` that hold tools' results."""
+        return self._boundaries.withhold(content, secrets, results) if self._boundaries else content
+
+    def sensitive_digests(self, content: Any) -> set[str]:
+        """Of each value in `content` that Data Boundaries restrict."""
+        return self._boundaries.digests_in(content) if self._boundaries else set()
 
     def hides(self, call: Call) -> bool:
         if not self.hides_tools:
@@ -300,6 +314,8 @@ def _verdict(ruling: Ruling, effect: Effect) -> Verdict:
 
 def _explained(ruling: Ruling, case: Case) -> Verdict:
     verdict = _verdict(ruling, case.facts.effect)
+    if case.withholds:
+        verdict = replace(verdict, withholds=True)
     if verdict.allowed or not (about_sources := case.trust.explanation()):
         return verdict
     return replace(verdict, reason=f"{verdict.reason} {about_sources}", about_sources=about_sources)

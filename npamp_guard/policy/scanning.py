@@ -11,6 +11,7 @@ from urllib.parse import unquote_to_bytes
 
 from cachetools import LRUCache
 
+from npamp_guard.policy import media
 from npamp_guard.policy.detectors import Detector, Finding, Search, compiled, replaced
 from npamp_guard.policy.globs import PatternSet
 from npamp_guard.policy.limits import REMEMBERED_SCANS
@@ -37,6 +38,7 @@ _CACHED_CHARS = 1024  # less is quicker to scan than to look up
 class Hit(NamedTuple):
     finding: Finding
     before: bytes  # the text that leads up to it, which may name a parameter or a header
+    digest: str  # of the sensitive value
     disguised: bool = False  # found only after decoding, so the finding's offsets are not the text's
 
 
@@ -66,9 +68,9 @@ class Scanner:
         self._results: LRUCache[bytes, _Result] = LRUCache(REMEMBERED_SCANS, _cost)
         self._lock = threading.Lock()
 
-    def scan(self, content: Any) -> list[Suspect]:
+    def scan(self, content: Any, *, has_media: bool = False) -> list[Suspect]:
         """In the order of the content, which is JSON or text. Raises `Unreadable` past the limit."""
-        walk = _Walk(self)
+        walk = _Walk(self, has_media)
         walk.visit(content, "", None)
         walk.flush()
         return walk.suspects
@@ -76,7 +78,7 @@ class Scanner:
     def hits_in(self, data: bytes, search: Search) -> list[Hit]:
         matched = self._patterns.matching(data)
         findings = list(search.findings(data, filter(None, matched)))
-        hits = [Hit(finding, _before(data, finding)) for finding in findings]
+        hits = [_hit(data, finding) for finding in findings]
         if None in matched:
             for start, end in _disguised_stretches(data):
                 plain = [
@@ -93,7 +95,7 @@ class Scanner:
             known = [finding for finding in plain if finding.detector is detector]
             rest = undisguised(replaced(data, known, lambda _: "[]")) if known else decoded
             for finding in search.findings(rest, [detector]):
-                yield Hit(finding, _before(rest, finding), disguised=True)
+                yield _hit(rest, finding)._replace(disguised=True)
 
     def scan_batch(self, texts: list[str]) -> _Result:
         data = _encoded("\n".join(texts))
@@ -123,8 +125,9 @@ class Scanner:
 class _Walk:
     """Gathers one call's strings into batches. A history that has grown begins with the same ones."""
 
-    def __init__(self, scanner: Scanner) -> None:
+    def __init__(self, scanner: Scanner, has_media: bool) -> None:
         self._scanner = scanner
+        self._media_keys = media.LAST_KEYS if has_media else frozenset()
         self._search = Search()
         self._texts: list[str] = []
         self._places: list[tuple[str, _Trail]] = []
@@ -133,6 +136,10 @@ class _Walk:
 
     def visit(self, value: Any, label: str, trail: _Trail) -> None:
         if isinstance(value, str):
+            if label in self._media_keys and media.is_field(path := _path(trail)):
+                if media.is_binary(value):
+                    return
+                self._scan_file(value, path)
             if len(value) >= _CACHED_CHARS:
                 self.flush()  # so that a change among its neighbours does not make it new
             self._texts.append(f"{label}:\t{value}")
@@ -150,6 +157,16 @@ class _Walk:
                 self.visit(item, label, (trail, at))
         elif isinstance(value, int) and abs(value) > 9999:
             self.visit(str(value), label, trail)
+
+    def _scan_file(self, value: str, path: Path) -> None:
+        if text := media.text_in(value):
+            self.flush()
+            result = self._scanner.scan_batch([text])
+            self._search.count(result.candidates)
+            for _, hits in result.hits:
+                self.suspects.append(
+                    Suspect(path, b"", 0, tuple(hit._replace(disguised=True) for hit in hits))
+                )
 
     def flush(self) -> None:
         if not self._texts:
@@ -191,8 +208,9 @@ def _disguised_stretches(data: bytes) -> Iterator[tuple[int, int]]:
         yield start, end
 
 
-def _before(data: bytes, finding: Finding) -> bytes:
-    return data[max(finding.start - _LABEL_CHARS, 0) : finding.start]
+def _hit(data: bytes, finding: Finding) -> Hit:
+    before = data[max(finding.start - _LABEL_CHARS, 0) : finding.start]
+    return Hit(finding, before, hashlib.sha256(data[finding.start : finding.end]).hexdigest())
 
 
 def _cost(result: _Result) -> int:

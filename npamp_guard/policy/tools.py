@@ -74,7 +74,6 @@ class Tool:
     capability: str
     effect: Effect | None = None  # built in
     alias: str = ""  # the model's name for a server's tool, or MAF's own for a tool that the app has prefixed
-    only_acknowledges: bool = False  # built in: its result holds no text from outside the conversation
     operations: tuple[
         Operation, ...
     ] = ()  # on a path that is neither source nor destination; empty if unknown
@@ -129,7 +128,7 @@ class Toolbox:
         if alias != name:
             tool = replace(tool, alias=alias)
         if known and tool.capability == known.capability:
-            tool = replace(tool, effect=known.effect, only_acknowledges=known.only_acknowledges)
+            tool = replace(tool, effect=known.effect)
         words = set(tool_words(written) + tool_words(offered_as))
         if operation := FILE_CAPABILITIES.get(tool.capability):
             reads_trees = own is not None and "grep" in words

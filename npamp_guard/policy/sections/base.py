@@ -37,6 +37,7 @@ class Case:
     facts: Facts
     why_destructive: str  # a clause for the refusal, when nobody has said what the call does
     trust: Trust
+    withholds: bool = False  # set by Data Boundaries: see `Verdict`
 
     @property
     def destinations(self) -> list[str]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from npamp_guard.core.calls import Call, Decision, Origin, Severity
+from npamp_guard.core.calls import MODEL_APIS, Call, Decision, Origin, Severity
 from npamp_guard.core.text import printable
 from npamp_guard.policy.credential_fields import THE_URL, belongs_there
 from npamp_guard.policy.detectors import DETECTED_CLASSES, DETECTORS, Detector, replaced
@@ -20,6 +20,7 @@ from npamp_guard.policy.sections.base import Case, Context, PolicySection
 from npamp_guard.policy.sections.matching import MATCHED_FIELDS
 from npamp_guard.policy.sections.rulings import Ruling, stricter
 from npamp_guard.policy.tools import FILE_CAPABILITIES
+from npamp_guard.policy.withholding import Secret, withheld
 
 _CLASSES = ("public", "internal", "confidential", *DETECTED_CLASSES)
 _ALIASES = {"secrets": "secret", "credential": "credentials"}
@@ -95,7 +96,7 @@ class Boundaries(PolicySection):
         call = case.call
         if call.origin is Origin.SERVER or (call.origin is Origin.MODEL and _stays_on_the_machine(case)):
             return None
-        suspects = self._scanner.scan(call.arguments if call.origin is Origin.MODEL else call.content)
+        suspects = self._scanner.scan(call.arguments) if call.origin is Origin.MODEL else self._scan(call)
         if call.http_method and ("?" in call.url or "%" in call.url):
             target = call.url[call.url.find("/", len("https://")) :]
             suspects = [*suspects, *(each._replace(path=THE_URL) for each in self._scanner.scan(target))]
@@ -103,7 +104,11 @@ class Boundaries(PolicySection):
             return None
         first_paths: dict[Detector, Path] = {}
         for leak in self._leaks(case, suspects):
-            if not leak.redactable:
+            if leak.redactable:
+                continue
+            if _is_in_conversation(leak.suspect.path, call):
+                case.withholds = True
+            else:
                 first_paths.setdefault(leak.detector, leak.suspect.path)
         ruling = None
         for detector, path in first_paths.items():
@@ -112,7 +117,7 @@ class Boundaries(PolicySection):
 
     def redact(self, case: Case) -> Redaction | None:
         try:
-            suspects = self._scanner.scan(case.call.content)
+            suspects = self._scan(case.call)
         except Unreadable:
             return None  # `judge` refuses such a call
         leaks = [leak for leak in self._leaks(case, suspects) if leak.redactable]
@@ -126,6 +131,28 @@ class Boundaries(PolicySection):
         places = dict.fromkeys((leak.detector.name, leak.suspect.path) for leak in leaks)
         notes = dict.fromkeys(f"{name} in {_field(path)}" for name, path in places)
         return Redaction(_edited(case.call.content, edits), tuple(notes))
+
+    def secrets_in(self, case: Case) -> list[Secret]:
+        """What is still in a model request after `redact`, and may not leave."""
+        secrets = []
+        for leak in self._leaks(case, self._scan(case.call)):
+            rule = f"data.{self._treatments[leak.detector].data_class}"
+            note = f"{leak.detector.name} in {_field(leak.suspect.path)} (rule {rule})"
+            secrets.append(Secret(leak.suspect, leak.hit, rule, note))
+        return secrets
+
+    def withhold(self, content: Any, secrets: Sequence[Secret], results: Set[Path]) -> Any:
+        return withheld(content, secrets, results, lambda key: bool(self._scanner.scan(key)))
+
+    def digests_in(self, content: Any) -> set[str]:
+        try:
+            return {hit.digest for suspect in self._scanner.scan(content) for hit in suspect.hits}
+        except Unreadable:
+            return set()
+
+    def _scan(self, call: Call) -> list[Suspect]:
+        is_for_a_model = call.tool is None and (call.protocol in MODEL_APIS or bool(call.conversation))
+        return self._scanner.scan(call.content, has_media=is_for_a_model)
 
     def _leaks(self, case: Case, suspects: Sequence[Suspect]) -> Iterator[Leak]:
         call, destinations = case.call, case.destinations
@@ -152,6 +179,13 @@ class Boundaries(PolicySection):
                 yield Notice(place, Concern.NOTE, message)
         for name in self._allowed.keys() & self._denied.keys():
             yield Notice(self._allowed[name], Concern.DEAD_RULE, f"{quoted(name)} is also denied, which wins")
+
+
+def _is_in_conversation(path: Path, call: Call) -> bool:
+    """Whether it is in text that the model reads, where a notice can take its place."""
+    if not call.conversation or not path or path is THE_URL:
+        return False
+    return path[0] in call.conversation or path[-1] == "description"
 
 
 def _stays_on_the_machine(case: Case) -> bool:

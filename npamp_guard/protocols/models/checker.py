@@ -8,12 +8,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from npamp_guard.core.context import ModelTurn
-from npamp_guard.core.prompt import Message, Role, ToolCall
+from npamp_guard.core.prompt import DENIED_PREFIX, Message, Role, ToolCall
 from npamp_guard.formats import strict_json
 from npamp_guard.protocols.models.limits import MAX_CALLS_PER_REPLY, MAX_SIGNED_NAME_CHARS
 from npamp_guard.protocols.models.shapes import UnreadableReply, string
-
-DENIED_PREFIX = "policy_denied__"
 
 NOT_AN_OBJECT = "Its arguments are not one clean JSON object."
 TWO_READINGS = "Its parts disagree, so that clients would read it in different ways."
@@ -26,9 +24,7 @@ class Refusal:
     id: str  # made up, if the model gave none
     name: str  # of no tool that the app has
     explanation: str
-    arguments: dict[str, Any] | None = (
-        None  # to show instead of its own, so that they bring the model the reason
-    )
+    arguments: dict[str, Any] | None = None  # in place of its own, to bring the model the reason
 
 
 def arguments_text(value: Any) -> str:

@@ -27,10 +27,18 @@ class ModelApi:
     gate: type[Gate[Any]]
 
     def parsed(
-        self, request: Request, call: Call, document: Any, errors: ErrorFormat, **settings: Any
+        self,
+        request: Request,
+        call: Call,
+        document: Any,
+        errors: ErrorFormat,
+        *,
+        stored_as: str | None = None,
+        **settings: Any,
     ) -> ParsedRequest:
-        """`settings` are for the gate, where the body does not give them."""
-        prompt = self.prompt(document)
+        """`stored_as` is the id of the history that the URL names. `settings` add to the gate's."""
+        prompt = self.prompt(document, stored_as)
+        call = replace(call, conversation=prompt.conversation_keys)
         exchange = ModelExchange(request, errors, self.gate, prompt.tool_names, prompt.settings | settings)
         return ParsedRequest(call.protocol, (call,), exchange, document, prompt=prompt)
 
@@ -78,7 +86,7 @@ class _Reply:
 
     async def whole(self, body: bytes) -> bytes:
         released = await self.through(self._gate.unstreamed, body, body)
-        await self.report_missing_usage()
+        await self.close()
         return released
 
     async def through[T](self, step: Callable[[T], Awaitable[bytes]], part: T, raw: bytes) -> bytes:
@@ -92,9 +100,12 @@ class _Reply:
         if self._gate.usage is not self._usage:
             self._usage = self._gate.usage
             await self._call.turn.report_usage(self._usage)  # before the app can start its next turn
+        if self._gate.ended:  # at which a client may hang up
+            await self._call.turn.save()
         return released if self._call.may_edit else raw
 
-    async def report_missing_usage(self) -> None:
+    async def close(self) -> None:
+        await self._call.turn.save()
         if self._usage is None:
             await self._call.turn.report_usage(None)
 
@@ -143,5 +154,5 @@ class _StreamedReply[F: Frame](StreamInspector[F]):
 
     async def finish(self) -> bytes:
         released = await self._reply.through(lambda _: self._gate.finish(), None, b"")
-        await self._reply.report_missing_usage()
+        await self._reply.close()
         return released

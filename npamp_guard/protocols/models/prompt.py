@@ -8,8 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar
 
-from npamp_guard.core.prompt import Denial, JsonPath, Message, OfferedTool, Role
-from npamp_guard.protocols.models.checker import DENIED_PREFIX
+from npamp_guard.core.prompt import DENIED_PREFIX, Denial, JsonPath, Message, OfferedTool, Role
 from npamp_guard.protocols.models.requests import objects, string_at
 
 type Entry = dict[str, Any]
@@ -47,8 +46,9 @@ class JsonPrompt(ABC):
 
     HISTORY: ClassVar[str] = "messages"
 
-    def __init__(self, document: Any) -> None:
+    def __init__(self, document: Any, stored_as: str | None = None) -> None:
         self.document: Entry = document if isinstance(document, dict) else {}
+        self._stored_as = stored_as
 
     @property
     @abstractmethod
@@ -60,7 +60,7 @@ class JsonPrompt(ABC):
 
     @property
     def continues(self) -> str | None:
-        return None
+        return self._stored_as
 
     @property
     def settings(self) -> Entry:
@@ -74,6 +74,13 @@ class JsonPrompt(ABC):
             if isinstance(entry, dict):
                 found += self._messages_in(entry, (self.HISTORY, index))
         return found
+
+    @property
+    def conversation_keys(self) -> frozenset[str]:
+        """The members of the request that hold its messages."""
+        return frozenset(
+            {self.HISTORY, *(str(message.path[0]) for message in self._preamble() if message.path)}
+        )
 
     def answered_ids(self) -> list[str]:
         pairs = self._pairs(self._history)

@@ -10,6 +10,7 @@ from npamp_guard.core.user import NOBODY, User, claimed_user
 from npamp_guard.formats.strict_json import require_exact_keys
 
 _TOOL_KEYS = ("type", "name", "function", "custom", "tools", "server_url")
+_FREE_FORM = frozenset({"arguments", "parameters", "schema", "input_schema", "metadata", "logprobs"})
 # Where a request names the end user: OpenAI's two fields, Azure OpenAI's, and Anthropic's.
 _USER_FIELDS = (
     ("safety_identifier",),
@@ -24,17 +25,54 @@ def objects(value: Any) -> list[dict[str, Any]]:
     return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
 
 
-def string_at(value: Any, *keys: str) -> str | None:
+def numbered(value: Any) -> list[tuple[int, dict[str, Any]]]:
+    """The same, each with its position."""
+    items = enumerate(value) if isinstance(value, list) else ()
+    return [(index, item) for index, item in items if isinstance(item, dict)]
+
+
+def value_at(value: Any, *keys: str) -> Any:
     for key in keys:
         value = value.get(key) if isinstance(value, dict) else None
-    return value if isinstance(value, str) and value else None
+    return value
+
+
+def string_at(value: Any, *keys: str) -> str | None:
+    found = value_at(value, *keys)
+    return found if isinstance(found, str) and found else None
+
+
+def nested_objects(value: Any) -> Iterator[dict[str, Any]]:
+    """In order, at any depth, but not inside a schema or a call's arguments, which may hold anything."""
+    pending = [value]
+    while pending:
+        if isinstance(value := pending.pop(), dict):
+            yield value
+            pending += (member for key, member in reversed(value.items()) if key not in _FREE_FORM)
+        elif isinstance(value, list):
+            pending += reversed(value)
+
+
+def hosted_urls(document: Any) -> tuple[str, ...]:
+    """Where an OpenAI server is told to go: hosted MCP servers, and Azure's data sources."""
+    urls = [
+        url
+        for holder in nested_objects(document)
+        for key, url in holder.items()
+        if len(key) == len("server_url") and key.casefold() == "server_url" and isinstance(url, str)
+    ]
+    urls += (
+        string_at(each, "parameters", "endpoint") or ""
+        for each in objects(value_at(document, "data_sources"))
+    )
+    return tuple(dict.fromkeys(filter(None, urls)))
 
 
 def offered_tools(document: Any) -> Iterator[dict[str, Any]]:
-    """Each tool that a request declares: at its top, in a namespace, or in an item of its input."""
+    """Each tool that a request declares: at its top, for its agent, in a namespace, or in an input item."""
     if not isinstance(document, dict):
         return
-    for holder in (document, *objects(document.get("input"))):
+    for holder in (document, *objects([document.get("agent")]), *objects(document.get("input"))):
         for tool in objects(holder.get("tools")):
             require_exact_keys(tool, _TOOL_KEYS)
             yield tool

@@ -15,10 +15,13 @@ from npamp_guard.protocols.models.cohere import adapter as cohere
 from npamp_guard.protocols.models.gemini import adapter as gemini
 from npamp_guard.protocols.models.ollama import adapter as ollama
 from npamp_guard.protocols.models.provider import ApiErrors, model_of
-from npamp_guard.protocols.models.requests import invocation, objects, string_at
+from npamp_guard.protocols.models.requests import hosted_urls, invocation, nested_objects, objects, string_at
 
 # In lower case and without underscores: Google's servers take either spelling.
 _TOOL_KEYS = frozenset({"tools", "functions", "toolconfig", "functiondeclarations"})
+_DEFINITION_KEYS = frozenset(
+    {"function", "parameters", "inputschema", "parameterdefinitions", "toolspec", "functiondeclarations"}
+)
 _STORED_TOOL_KEYS = frozenset({"assistantid", "agentid", "cachedcontent", "tooloutputs"})
 
 
@@ -74,12 +77,12 @@ def api_at(path: str, members: dict[str, Any]) -> Api | None:
 
 
 def recognise(request: Request, document: Any, plain: Call) -> ParsedRequest | None:
-    if request.method != "POST" or not request.body:
+    if request.method not in ("POST", "PUT", "PATCH") or not request.body:
         return None
     path = routed_path(request)
     members = document if isinstance(document, dict) else {}
     api = api_at(path, members)
-    if api is None and "messages" in members and members.get("tools"):
+    if api is None and (("messages" in members and members.get("tools")) or _defines_functions(members)):
         api = _UNKNOWN
     if api is None or (not members and b"{" not in request.body[:8]):
         return None
@@ -92,10 +95,26 @@ def recognise(request: Request, document: Any, plain: Call) -> ParsedRequest | N
         "chat",
         document,
         model=model_of(request, members),
-        reaches=tuple(filter(None, servers)),
+        reaches=(*filter(None, servers), *hosted_urls(members)),
         uninspectable=Uninspectable.MODEL_REPLIES if blind else None,
     )
     return ParsedRequest(api.protocol, (call,), EventExchange(request, api.errors), document)
+
+
+def _defines_functions(members: dict[str, Any]) -> bool:
+    """In a request of no known kind. A hardware shop's `tools` are not functions."""
+    return any(
+        tool.get("type") == "function" or not _DEFINITION_KEYS.isdisjoint(map(_spelling, tool))
+        for holder in nested_objects(members)
+        for key, tools in holder.items()
+        if isinstance(tools, list) and _spelling(key) in _TOOL_KEYS
+        for tool in objects(tools)
+        if "function" not in tool or isinstance(tool["function"], dict)
+    )
+
+
+def _spelling(key: str) -> str:
+    return key.casefold().replace("_", "")
 
 
 def _offers_tools(value: Any) -> bool:
@@ -105,7 +124,7 @@ def _offers_tools(value: Any) -> bool:
     if not isinstance(value, dict):
         return False
     for key, member in value.items():
-        spelling = key.casefold().replace("_", "")
+        spelling = _spelling(key)
         if member and (spelling in _TOOL_KEYS or spelling in _STORED_TOOL_KEYS or _offers_tools(member)):
             return True
     return False

@@ -41,6 +41,12 @@ class Judge:
     async def stored_as(self, *ids):
         self.stored += ids
 
+    async def has_id(self, reply_id):
+        pass
+
+    async def save(self):
+        pass
+
     @property
     def heard(self):
         return [(call.name, call.arguments) for call in self.asked]

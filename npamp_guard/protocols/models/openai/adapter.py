@@ -1,30 +1,30 @@
 """OpenAI-compatible APIs: Chat Completions and Responses, under any prefix, as Azure and DevUI serve them."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from npamp_guard.core.adapter import ParsedRequest
-from npamp_guard.core.calls import Call, Effect, Protocol, Verdict
-from npamp_guard.core.errors import TransportFailure
-from npamp_guard.core.messages import Request, Response, header
-from npamp_guard.formats import sse, strict_json
+from npamp_guard.core.calls import Call, Protocol
+from npamp_guard.core.messages import Request
+from npamp_guard.formats import strict_json
 from npamp_guard.protocols.agui import adapter as agui
-from npamp_guard.protocols.http.errors import NO_RETRY, json_response
 from npamp_guard.protocols.http.events import EventExchange
 from npamp_guard.protocols.http.requests import routed_path
 from npamp_guard.protocols.models import unread
 from npamp_guard.protocols.models.exchange import ModelApi
+from npamp_guard.protocols.models.openai import stored
 from npamp_guard.protocols.models.openai.chat import ChatGate
 from npamp_guard.protocols.models.openai.chat_prompt import ChatPrompt
 from npamp_guard.protocols.models.openai.embeddings import EmbeddingsExchange
+from npamp_guard.protocols.models.openai.errors import OpenAIErrors
 from npamp_guard.protocols.models.openai.responses import ResponsesGate
 from npamp_guard.protocols.models.openai.responses_prompt import ResponsesPrompt
 from npamp_guard.protocols.models.requests import (
     devui_entity,
+    hosted_urls,
     invocation,
     objects,
-    offered_tools,
     string_at,
 )
 
@@ -37,36 +37,12 @@ _RESPONSES_KEYS = frozenset({"model", "input", "previous_response_id", "conversa
 _AZURE_DEPLOYMENT = re.compile(r"/deployments/([^/]+)/")
 _STORED_COMPLETION = re.compile(r"/chat/completions/[^/]+$")
 _STORED_RESPONSE = re.compile(r"/responses/(?!(?:compact|input_tokens)$)([^/]+)(?:/cancel)?$")
-_CONVERSATION = re.compile(r"/v1/conversations(?:/[^/]+)?$")
 # Routes whose replies ask the app to run nothing, though some take the body of an invocation.
 _SIDE_ROUTE = re.compile(
-    r"/v1/(?:conversations|entities)(?:/|$)"
+    r"/v1/entities(?:/|$)"
     r"|/responses/(?:compact|input_tokens|[^/]+/input_items)$"
     r"|/(?:v1|deployments/[^/]+)/(?:embeddings|moderations|models)$"
 )
-
-
-@dataclass(frozen=True, slots=True)
-class OpenAIErrors:
-    api: ModelApi | None
-
-    def refusal(self, verdict: Verdict) -> Response:
-        error = _error(verdict.explanation, "permission_error", "policy_denied")
-        return json_response(403, {"error": error}, NO_RETRY)
-
-    def failure(self, failure: TransportFailure) -> Response:
-        return json_response(502, {"error": _error(failure.explanation)}, NO_RETRY)
-
-    def interruption(self, message: str) -> bytes:
-        # The SDK raises on an `error` member. It raises nothing on `response.failed`.
-        error = _error(message)
-        if self.api is RESPONSES:
-            return sse.encode(strict_json.dumps({**error, "type": "error", "error": error}), b"error")
-        return sse.encode(strict_json.dumps({"error": error}))
-
-
-def _error(message: str, kind: str = "server_error", code: str = "bad_gateway") -> dict[str, str | None]:
-    return {"message": message, "type": kind, "param": None, "code": code}
 
 
 def recognise(request: Request, document: Any, plain: Call) -> ParsedRequest | None:
@@ -78,20 +54,20 @@ def recognise(request: Request, document: Any, plain: Call) -> ParsedRequest | N
         return _invocation(request, api, path, document, plain)
     if members and (unread.api_at(path, members) or agui.is_run(request, members)):
         return None
+    if parsed := stored.recognise(request, path, document, plain):
+        return parsed
     if _SIDE_ROUTE.search(path):
         if request.method == "POST" and path.endswith("/embeddings"):
-            exchange = EmbeddingsExchange(OpenAIErrors(None), _model_of(path, members) or "")
+            exchange = EmbeddingsExchange(OpenAIErrors(), _model_of(path, members) or "")
             return ParsedRequest(
                 Protocol.OPENAI, (replace(plain, protocol=Protocol.OPENAI),), exchange, document
             )
-        # A conversation is session state (NPAMP-MAP-MSAGENTFW §5).
-        sets_state = request.method == "POST" and _CONVERSATION.search(path)
-        effect = Effect.IDEMPOTENT_WRITE if sets_state else plain.effect
-        return _parsed(request, replace(plain, effect=effect, reaches=_hosted_urls(members)), document, None)
+        return _parsed(request, replace(plain, reaches=hosted_urls(members)), document, None)
     if api := _api_by_body(members):
         return _invocation(request, api, path, members, plain)
     if api := _stored_api(request, path):
-        return _parsed(request, plain, document, api if request.method in ("GET", "POST") else None)
+        reply_id = stored.as_written(request, path.removesuffix("/cancel").rpartition("/")[2])
+        return _parsed(request, plain, document, api if request.method in ("GET", "POST") else None, reply_id)
     return None
 
 
@@ -99,7 +75,9 @@ def _api_by_path(request: Request, path: str, members: dict[str, Any]) -> ModelA
     if path.endswith("/chat/completions"):
         return CHAT
     # Other services have a /responses too.
-    if path.endswith("/responses") and (_is_openai(request, path) or not _RESPONSES_KEYS.isdisjoint(members)):
+    if path.endswith("/responses") and (
+        stored.is_openai(request, path) or not _RESPONSES_KEYS.isdisjoint(members)
+    ):
         return RESPONSES
     return None
 
@@ -120,12 +98,8 @@ def _stored_api(request: Request, path: str) -> ModelApi | None:
     """Fetching, resuming or cancelling a stored reply hands its tool calls to the app."""
     if _STORED_COMPLETION.search(path):
         return CHAT
-    stored = _STORED_RESPONSE.search(path)
-    return RESPONSES if stored and ("resp_" in stored[1] or _is_openai(request, path)) else None
-
-
-def _is_openai(request: Request, path: str) -> bool:
-    return "/v1/responses" in path or "/openai/" in path or bool(header(request.headers, b"x-stainless-lang"))
+    found = _STORED_RESPONSE.search(path)
+    return RESPONSES if found and ("resp_" in found[1] or stored.is_openai(request, path)) else None
 
 
 def _has_roles(messages: Any) -> bool:
@@ -145,7 +119,7 @@ def _invocation(
         document,
         model=_model_of(path, document),
         callee=devui_entity(document),
-        reaches=_hosted_urls(document),
+        reaches=hosted_urls(document),
     )
     return _parsed(request, call, document, api)
 
@@ -155,16 +129,11 @@ def _model_of(path: str, document: dict[str, Any]) -> str | None:
     return deployment[1] if deployment else string_at(document, "model")
 
 
-def _hosted_urls(document: dict[str, Any]) -> tuple[str, ...]:
-    """Where the model's own server is told to go: hosted MCP servers, and Azure's data sources."""
-    urls = [string_at(tool, "server_url") for tool in offered_tools(document)]
-    urls += [string_at(source, "parameters", "endpoint") for source in objects(document.get("data_sources"))]
-    return tuple(dict.fromkeys(filter(None, urls)))
-
-
-def _parsed(request: Request, call: Call, document: Any, api: ModelApi | None) -> ParsedRequest:
+def _parsed(
+    request: Request, call: Call, document: Any, api: ModelApi | None, stored_as: str | None = None
+) -> ParsedRequest:
     if call.protocol != Protocol.OPENAI:
         call = replace(call, protocol=Protocol.OPENAI)
     if api is None:
-        return ParsedRequest(Protocol.OPENAI, (call,), EventExchange(request, OpenAIErrors(None)), document)
-    return api.parsed(request, call, document, OpenAIErrors(api))
+        return ParsedRequest(Protocol.OPENAI, (call,), EventExchange(request, OpenAIErrors()), document)
+    return api.parsed(request, call, document, OpenAIErrors(api is RESPONSES), stored_as=stored_as)

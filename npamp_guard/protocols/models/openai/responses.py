@@ -43,7 +43,7 @@ class ResponsesGate(EventGate):
         response = members(parse(body), "output")
         if "output" not in response and not response.get("error") and re.search(rb'_calls?"', body):
             raise UnreadableReply("the reply has tool calls, and is not a response")
-        self._note_usage(response)
+        await self._note_usage(response)
         replaced = await self._judge_output(response, streamed=False)
         await self._note_storage(response)
         return json_edit.spliced(body, response) if replaced else body
@@ -142,7 +142,7 @@ class ResponsesGate(EventGate):
 
     async def _read_summary(self, event: sse.Event, body: Item, kind: str) -> bytes:
         response = members(body["response"], "output")
-        self._note_usage(response)
+        await self._note_usage(response)
         self._leave_to_server(set(map(items.answered_id, _output(response))))
         calls = [item for item in _output(response) if self._is_apps(item)]
         self.ended = kind in _ENDINGS
@@ -238,8 +238,11 @@ class ResponsesGate(EventGate):
         self._backlog.pin(event.raw, body)
         return b""
 
-    def _note_usage(self, response: Item) -> None:
-        self.usage = read_usage(response, "input_tokens", "output_tokens") or self.usage
+    async def _note_usage(self, response: Item) -> None:
+        if reply_id := string_at(response, "id"):
+            await self._checker.turn.has_id(reply_id)
+        if response.get("status") not in ("queued", "in_progress"):
+            self.usage = read_usage(response, "input_tokens", "output_tokens") or self.usage
 
 
 def _output(response: Item) -> list[Item]:

@@ -23,7 +23,7 @@ class ResponsesPrompt(JsonPrompt):
 
     @property
     def continues(self) -> str | None:
-        return string_at(self.document, "previous_response_id") or self._conversation
+        return string_at(self.document, "previous_response_id") or self._conversation or super().continues
 
     @property
     def _conversation(self) -> str | None:

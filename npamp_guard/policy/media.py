@@ -1,0 +1,73 @@
+"""Files inside a model request. An image or a sound is not text to scan, and a text file is."""
+
+import base64
+import binascii
+import codecs
+import re
+from collections.abc import Sequence
+
+_PART = r"(messages|input|items|events\.input|events)\.(content|output)"
+# Paths in a body, in lower case, with no underscores and no positions in lists. None leads into the
+# arguments of a tool call, where the same keys could hold anything.
+_FIELDS = re.compile(
+    "|".join(
+        (
+            rf"{_PART}\.(output\.)?(frames\.|audio\.)?(image|audio|video)url(\.url)?",  # OpenAI, Cohere
+            rf"{_PART}\.(inputaudio(\.data)?|(file\.)?filedata|documenturl)|(input|items)\.result",
+            r"messages\.content\.(content\.)?(source\.content\.)?source\.data",  # Anthropic
+            r"(contents|systeminstruction)\.parts\.(functionresponse\.parts\.)?inlinedata\.data",  # Gemini
+            r"messages\.content\.(toolresult\.content\.)?(image|audio|video|document)\.source\.bytes",  # Bedrock
+            r"(messages\.)?images",  # Ollama
+            r"messages\.content\.(data|source\.value)",  # AG-UI
+        )
+    )
+)
+LAST_KEYS = frozenset(
+    "url image_url audio_url video_url document_url input_audio file_data result data bytes images value".split()
+)
+
+_DATA_URL = re.compile(r"data:[\w.+/-]{0,127}(?:;charset=[\w-]{1,20})?;base64,", re.ASCII)
+_LETTERS = b"ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789"
+_STANDARD = bytes.maketrans(b"-_", b"+/")
+_SHORTEST_BINARY = 512  # characters. Many a key is valid base64, so anything shorter is scanned as it is
+_HEAD_CHARS = 4096
+_PIECE_CHARS = 1 << 18
+
+
+def is_field(path: Sequence[str | int]) -> bool:
+    steps = [step for step in path if isinstance(step, str)]
+    return bool(_FIELDS.fullmatch(".".join(steps).lower().replace("_", "")))
+
+
+def is_binary(value: str) -> bool:
+    """Whether it is all base64, and of something other than text."""
+    start = _start(value)
+    if len(value) - start < _SHORTEST_BINARY or _text(value[start : start + _HEAD_CHARS]) is not None:
+        return False
+    pieces = (value[at : at + _PIECE_CHARS] for at in range(start, len(value), _PIECE_CHARS))
+    alphabet = _LETTERS + (b"+/=" if "+" in value or value.find("/", start) >= 0 else b"-_=")
+    return value.isascii() and not any(piece.encode().translate(None, alphabet) for piece in pieces)
+
+
+def text_in(value: str) -> str | None:
+    """What a text file in base64 says."""
+    start = _start(value)
+    return None if _text(value[start : start + _HEAD_CHARS]) is None else _text(value[start:], "replace")
+
+
+def with_text(value: str, text: str) -> str:
+    """A file in the form of `value`, which says `text` instead."""
+    return value[: _start(value)] + base64.b64encode(text.encode()).decode()
+
+
+def _start(value: str) -> int:
+    return found.end() if (found := _DATA_URL.match(value)) else 0
+
+
+def _text(encoded: str, errors: str = "strict") -> str | None:
+    try:
+        data = binascii.a2b_base64(encoded.encode().translate(_STANDARD) + b"==")
+        text = codecs.getincrementaldecoder("utf-8")(errors).decode(data)  # a head may end inside a character
+    except ValueError:
+        return None
+    return None if errors == "strict" and "\x00" in text else text

@@ -1,0 +1,142 @@
+"""Conversations and the Agents API's sessions: stored lists of items, in which each call stands whole."""
+
+import re
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+from npamp_guard.core.prompt import Denial, JsonPath, Message, OfferedTool, Role
+from npamp_guard.formats import json_edit, sse
+from npamp_guard.protocols.models.checker import ToolCallChecker
+from npamp_guard.protocols.models.gate import EventGate, read_usage
+from npamp_guard.protocols.models.openai import items
+from npamp_guard.protocols.models.openai.items import Item
+from npamp_guard.protocols.models.openai.responses_prompt import ResponsesPrompt
+from npamp_guard.protocols.models.prompt import Entry, JsonPrompt, Pair
+from npamp_guard.protocols.models.requests import function_tools, nested_objects, string_at, value_at
+from npamp_guard.protocols.models.shapes import members, parse
+
+_TOOL_RESULT = "agent.session.input.tool_result"
+_APPROVAL_RESULT = "agent.session.input.mcp_approval_request_result"
+_TURN_ENDINGS = tuple(f"agent.session.turn.{how}" for how in ("completed", "failed", "cancelled"))
+
+
+class ItemsGate(EventGate):
+    """A call may be in an event, a page of items or a session's required actions, so all is searched."""
+
+    NOTABLE = (re.compile(rb'_(?:call|request)|"usage"|item\.done|\.created'),)
+    CALL_MARK = re.compile(rb"_call|approval_request")
+
+    def __init__(self, checker: ToolCallChecker, limit: int, settings: Any) -> None:
+        super().__init__(checker, limit, settings)
+        self._ownership = items.Ownership(settings, checker)
+        self._history_id: str | None = settings["history_id"]
+        self._adds_to_history: bool = settings["adds_to_history"]
+
+    async def whole(self, body: bytes) -> bytes:
+        document = parse(body)
+        replaced = await self._judge_calls(document)
+        if self._adds_to_history:
+            await self._store_history(string_at(document, "id"))
+        return json_edit.spliced(body, document) if replaced else body
+
+    async def _read(self, event: sse.Event, body: Any) -> bytes:
+        turn, kind = self._checker.turn, string_at(body, "type") or ""
+        if self._adds_to_history:
+            await self._store_history(string_at(body, "session_id") or string_at(body, "session", "id"))
+        if await self._judge_calls(body):
+            event = event.with_data(json_edit.spliced(event.data or b"{}", body))
+        elif kind.endswith("item.done") and isinstance(item := body.get("item"), dict):
+            turn.observe(items.message_of(item))
+            await turn.save()
+        if kind in _TURN_ENDINGS and (turn_id := string_at(body, "turn_id")):
+            await turn.has_id(turn_id)
+            holder = body if body.get("usage") else members(body.get("turn"))
+            self.usage = read_usage(holder, "input_tokens", "output_tokens") or self.usage
+        return event.raw
+
+    def _may_end_here(self) -> bool:
+        return True
+
+    async def _settle(self) -> bytes:
+        return b""
+
+    async def _judge_calls(self, document: Any) -> bool:
+        """Returns whether one was replaced."""
+        found = [each for each in nested_objects(document) if string_at(members(each, "type"), "type")]
+        answered = set(map(items.answered_id, found))
+        replaced = False
+        for item in found:
+            if not self._is_apps(item, answered):
+                continue
+            call = _flattened(items.read_item(item))
+            if refusal := await self._checker.recall(items.call_of(call)):
+                stand_in = items.stand_in(call, refusal)
+                kept = {"turn_id": item["turn_id"]} if "turn_id" in item else {}
+                item.clear()
+                item.update(stand_in | kept)
+                replaced = True
+        await self._checker.turn.save()
+        return replaced
+
+    def _is_apps(self, item: Item, answered: set[str]) -> bool:
+        if not items.may_prove_hosted(item):
+            return self._ownership.is_apps(item)
+        # The Agents API runs every other kind itself, and only its items name a turn.
+        is_servers = "turn_id" in item or not item.get("call_id") or items.call_id_of(item) in answered
+        return not is_servers and self._ownership.is_apps(item)
+
+    async def _store_history(self, given_id: str | None) -> None:
+        if history_id := self._history_id or given_id:
+            self._adds_to_history = False
+            await self._checker.turn.stored_as(history_id)
+
+
+def _flattened(item: Item) -> Item:
+    """A session's request for approval, in the form that a response gives one."""
+    if item["type"] != items.APPROVAL or not isinstance(request := item.get("request"), dict):
+        return item
+    return {**members(request, "name", "arguments"), "type": items.APPROVAL, "id": item.get("request_id")}
+
+
+class ConversationPrompt(ResponsesPrompt):
+    HISTORY = "items"
+
+
+class SessionPrompt(JsonPrompt):
+    HISTORY = "events"
+
+    @cached_property
+    def tools(self) -> Sequence[OfferedTool]:
+        return function_tools(self.document)
+
+    def _preamble(self) -> Iterator[Message]:
+        yield Message(
+            Role.SYSTEM, value_at(self.document, "agent", "instructions"), ("agent", "instructions")
+        )
+        yield Message(Role.USER, self.document.get("input"), ("input",))
+        yield Message(Role.UNKNOWN, None)  # the server runs tools and other agents that we may never see
+
+    def _messages_in(self, entry: Entry, path: JsonPath) -> Iterator[Message]:
+        if entry.get("type") == _TOOL_RESULT:
+            yield Message(
+                Role.TOOL, entry.get("output"), (*path, "output"), string_at(entry, "call_id") or ""
+            )
+        elif entry.get("type") == "agent.session.input.message":
+            yield Message(Role.USER, entry.get("input"), (*path, "input"))
+
+    def _halves(self, entry: Entry) -> Iterator[Pair]:
+        if entry.get("type") == _TOOL_RESULT and (call_id := string_at(entry, "call_id")):
+            yield Pair(call_id, result=entry, said=entry.get("error") or entry.get("output"))
+
+    def _explain(self, pair: Pair, denial: Denial) -> list[Entry]:
+        if pair.result is None:
+            return []
+        if (request_id := pair.id.removeprefix(f"{items.APPROVAL}:")) == pair.id:
+            pair.result.pop("output", None)
+            pair.result.update(success=False, error=denial.explanation)
+        else:
+            pair.result.clear()
+            response = {"type": "mcp_tool_call", "decision": "deny"}
+            pair.result.update(type=_APPROVAL_RESULT, request_id=request_id, response=response)
+        return []

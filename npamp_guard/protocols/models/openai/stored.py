@@ -1,0 +1,84 @@
+"""What an OpenAI server keeps, and hands to the app later: sessions, conversations and a batch's files."""
+
+import re
+from dataclasses import replace
+from typing import Any
+
+from npamp_guard.core.adapter import ParsedRequest
+from npamp_guard.core.calls import Call, Effect, Protocol
+from npamp_guard.core.messages import Request, header, media_type
+from npamp_guard.formats import strict_json
+from npamp_guard.protocols.http.events import EventExchange
+from npamp_guard.protocols.models.exchange import ModelApi
+from npamp_guard.protocols.models.openai.batches import BatchOutputGate, hosted_urls_in
+from npamp_guard.protocols.models.openai.errors import OpenAIErrors
+from npamp_guard.protocols.models.openai.item_lists import ConversationPrompt, ItemsGate, SessionPrompt
+from npamp_guard.protocols.models.requests import hosted_urls, invocation, string_at
+
+SESSIONS = ModelApi("agent_session", SessionPrompt, ItemsGate)
+CONVERSATIONS = ModelApi("conversation", ConversationPrompt, ItemsGate)
+BATCH_OUTPUT = ModelApi("batch", SessionPrompt, BatchOutputGate)  # of requests that we may not have seen
+
+_SESSION = re.compile(r"/agents/sessions(?:/([^/]+)(/.*)?)?$")
+_AGENT_DEFINITION = re.compile(r"/v1/agents(?:/agent_[^/]+|/automations(?:/[^/]+)?)?$")
+_CONVERSATION = re.compile(r"/v1/conversations(?:/([^/]+)(/.*)?)?$")
+_FILES = re.compile(r"/(?:v1|openai)/files(/[^/]+/content)?$")
+
+
+def is_openai(request: Request, path: str) -> bool:
+    return "/v1/responses" in path or "/openai/" in path or bool(header(request.headers, b"x-stainless-lang"))
+
+
+def recognise(request: Request, path: str, document: Any, plain: Call) -> ParsedRequest | None:
+    call, is_post = replace(plain, protocol=Protocol.OPENAI), request.method == "POST"
+    if found := _SESSION.search(path):
+        if "/v1/agents/" not in path and not is_openai(request, path):
+            return None
+        if not (found[2] or "").endswith("/content"):  # an artifact, which is any file
+            return _session(request, found[1], found[2], document, call)
+    elif found := _CONVERSATION.search(path):
+        # A conversation is session state (NPAMP-MAP-MSAGENTFW §5).
+        effect = Effect.IDEMPOTENT_WRITE if is_post and not found[2] else plain.effect
+        call = replace(call, effect=effect, reaches=hosted_urls(document))
+        return _with_items(CONVERSATIONS, request, call, document, found[1])
+    elif is_post and _defines_an_agent(path, document):
+        return _with_items(SESSIONS, request, replace(call, reaches=hosted_urls(document)), document, None)
+    elif found := _FILES.search(path):
+        if found[1] and request.method == "GET":
+            return BATCH_OUTPUT.parsed(request, plain, document, OpenAIErrors())
+        if is_post and media_type(request.headers) == "multipart/form-data":
+            upload = replace(plain, reaches=hosted_urls_in(request.body))
+            return ParsedRequest(plain.protocol, (upload,), EventExchange(request, OpenAIErrors()), document)
+    return None
+
+
+def _defines_an_agent(path: str, document: Any) -> bool:
+    """Its tools are called later, in replies that are read. Foundry's have a `definition`."""
+    return bool(
+        _AGENT_DEFINITION.search(path) or ("/agents" in path and string_at(document, "definition", "kind"))
+    )
+
+
+def _session(
+    request: Request, session_id: str | None, part: str | None, document: Any, call: Call
+) -> ParsedRequest:
+    if request.method == "POST" and request.body and not isinstance(document, dict):
+        raise strict_json.Ambiguous("the body of a model request is not a clean UTF-8 JSON object")
+    call = replace(call, reaches=hosted_urls(document))
+    if request.method == "POST" and (session_id is None or part == "/events"):
+        model = string_at(document, "agent", "model")
+        call = invocation(call, Protocol.OPENAI, SESSIONS.name, document, model=model)
+    return _with_items(SESSIONS, request, call, document, session_id)
+
+
+def _with_items(
+    api: ModelApi, request: Request, call: Call, document: Any, history_id: str | None
+) -> ParsedRequest:
+    history_id = history_id and as_written(request, history_id)
+    settings: dict[str, Any] = {"history_id": history_id, "adds_to_history": request.method == "POST"}
+    return api.parsed(request, call, document, OpenAIErrors(True), stored_as=history_id, **settings)
+
+
+def as_written(request: Request, segment: str) -> str:
+    """A routed path is in lower case, and an id need not be."""
+    return next((each for each in request.path.split("/") if each.lower() == segment), segment)
