@@ -32,6 +32,8 @@ def command(
         _require_usable(config, settings)
     path = chosen_policy(policy, config, settings).path
     loaded = load_policy(path, home=settings.home, cwd=settings.cwd)
+    if baselines := [each.file for each in reversed(loaded.chain[:-1])]:
+        print(f"{path} extends {', which extends '.join(baselines)}.")
     warnings = 0
     for notice in loaded.warnings:
         warnings += notice.concern is not Concern.NOTE

@@ -54,7 +54,8 @@ def command(
             file=sys.stderr,
         )
     text = draft(habits, take_suggestions=suggest)
-    Policy(text, "the learnt policy", habits.anchors, dry_run=True)  # never hand out one that does not load
+    # Never hand out one that does not load. It would stand where the policy in force does.
+    Policy(text, in_force.file if in_force else "the learnt policy", habits.anchors, dry_run=True)
     if output is None:
         sys.stdout.write(text)
         return

@@ -16,7 +16,9 @@ def command(policy: PolicyOption = None, config: ConfigOption = None) -> None:
     loaded = load_policy(found.path, home=settings.home, cwd=settings.cwd)
     _row("Digest", loaded.digest)
     _row("Agent", settings.agent or loaded.agent or "(not named)")
-    _row("Sections", ", ".join(loaded.sections))
+    _row("Sections", ", ".join(map(str, loaded.outline.sections)))
+    for baseline in reversed(loaded.chain[:-1]):
+        _row("Extends", baseline.file)
     _row("Paths", f"~ is {loaded.anchors.home}; relative ones start at {loaded.anchors.cwd}")
     if settings.observe:
         _row("Mode", "observe: NOTHING IS ENFORCED")

@@ -35,7 +35,7 @@ class Workload:
 
 def plan_for(settings: Settings, config: Path | None, policy: Policy, app: Workload) -> FilePlan:
     project = os.getcwd()
-    own = own_files(settings, config, [settings.policy], Path(project))
+    own = own_files(settings, config, [Path(each.file) for each in policy.chain], Path(project))
     runtime = app_runtime(app.command, app.environment, project)
     own.read_only += [Path(find_nft())]
     replaced = {path: content for path, content in resolver_files().items() if os.path.isfile(path)}
@@ -52,16 +52,16 @@ def plan_for(settings: Settings, config: Path | None, policy: Policy, app: Workl
         replaced |= dict.fromkeys(
             map(os.path.realpath, filter(os.path.isfile, bundles)), Path(roots).read_bytes()
         )
-    section = None if settings.observe else policy.filesystem
+    sections = [] if settings.observe else [each.filesystem for each in policy.chain if each.filesystem]
     plan = plan_files(
-        section,
+        sections,
         policy.anchors,
         own,
         runtime,
         (settings.contain or Contain()).share,
         replaced | dict(app.replaced),
     )
-    if plan.rules.denies_by_default and linux.landlock_version() < LANDLOCK_FILES:
+    if plan.denies_by_default and linux.landlock_version() < LANDLOCK_FILES:
         raise CannotContain(
             "cannot enforce the Filesystem section's `default: deny` here. That needs Landlock as in "
             "Linux 6.2 or later. Upgrade the kernel, or use deny rules with `default: allow`."
@@ -73,14 +73,14 @@ def spec_for(settings: Settings, app: Workload, plan: FilePlan, temporary: str) 
     """`temporary` is a folder for an app that may not write to the usual one."""
     guards_own = {secret.env for secret in secrets_in(settings)} - {held.name for held in settings.secrets}
     environment = {name: value for name, value in app.environment.items() if name not in guards_own}
-    environment |= {"TMPDIR": temporary} if plan.rules.denies_by_default else {}
+    environment |= {"TMPDIR": temporary} if plan.denies_by_default else {}
     return Spec(
         list(app.command),
         environment,
         plan.mounts,
         plan.pinned,
-        [*plan.grants, Grant(temporary, Right.FILES)],
-        plan.rules.denies_by_default,
+        [[*layer, Grant(temporary, Right.FILES)] for layer in plan.grants],
+        plan.denies_by_default,
         linux.landlock_version(),
         find_nft(),
     )
@@ -89,7 +89,7 @@ def spec_for(settings: Settings, app: Workload, plan: FilePlan, temporary: str) 
 def warnings_about(plan: FilePlan, settings: Settings) -> Iterator[str]:
     if linux.landlock_version() < LANDLOCK_UNIX_SOCKETS:
         yield "Before Linux 7.1 the host's Unix sockets cannot be told from the app's, so it can use none"
-    if not plan.rules.is_complete:
+    if not all(each.is_complete for each in plan.rules):
         yield (
             "There are too many files to search them all for the Filesystem rules with wildcards. "
             "Name the folders that matter in rules of their own"

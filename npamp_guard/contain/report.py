@@ -20,13 +20,13 @@ def on_this_machine(settings: Settings, config: Path | None, policy: Policy) -> 
 
 def _describe(plan: FilePlan) -> Iterator[str]:
     for extent in Extent:
-        findings = [finding for finding in plan.rules.findings if finding.extent is extent]
+        findings = [finding for each in plan.rules for finding in each.findings if finding.extent is extent]
         yield from [f"\n{extent}:"] if findings else ()
         for finding in findings:
             rule, detail = finding.rule, f" ({printable(finding.detail, 400)})" if finding.detail else ""
             place = f"{os.path.basename(rule.place.file)}:{rule.place.line}"
             yield f"  {printable(place)}: {'deny' if rule.denies else 'allow'} {rule}{detail}"
-    if plan.rules.denies_by_default:
+    if plan.denies_by_default:
         yield (
             "\n`default: deny` is enforced by the kernel. The app can still read the system's programs, its "
             "interpreter, its packages and its own modules, and it gets a private $TMPDIR."

@@ -13,9 +13,10 @@ from npamp_guard.core.adapter import NotListed, ToolServer
 from npamp_guard.core.calls import TOOL_CALL, Call, Decision, Effect, EffectSource, Protocol
 from npamp_guard.core.errors import Refused, SocketClosed, TooLarge, TransportFailure
 from npamp_guard.core.messages import Delivery, Hop
-from npamp_guard.core.server_keys import server_key
+from npamp_guard.core.server_keys import server_key, server_url
 from npamp_guard.core.streams import start_now
 from npamp_guard.core.text import printable
+from npamp_guard.engine.judge import Judge
 from npamp_guard.policy import Policy
 from npamp_guard.state import Catalogue, KnownTool
 
@@ -36,13 +37,15 @@ class _Listing:
 
 
 class ToolLabels:
-    def __init__(self, catalogue: Catalogue) -> None:
+    def __init__(self, judge: Judge, catalogue: Catalogue) -> None:
+        self._judge = judge
         self._catalogue = catalogue
         self._listings: LRUCache[tuple[str, Hashable], _Listing] = LRUCache(MAX_LISTINGS)
 
     async def label(self, call: Call, server: str) -> Call:
         """Unchanged if the catalogue does not have the tool."""
-        return labelled(call, await self._catalogue.lookup(server_key(server), call.tool or ""))
+        known = await self._catalogue.lookup(server_key(server), call.tool or "")
+        return call if known is None else labelled(call, known, self._judge.policy)
 
     async def observe(self, server: str, tools: Sequence[Any]) -> None:
         await self._catalogue.observe(server_key(server), list(tools))
@@ -90,8 +93,12 @@ def a_listing_could_help(policy: Policy, call: Call) -> bool:
     )
 
 
-def labelled(call: Call, known: KnownTool | None) -> Call:
-    return call if known is None else replace(call, effect=known.effect, effect_source=known.effect_source)
+def labelled(call: Call, known: KnownTool, policy: Policy) -> Call:
+    if known.effect_as_reworded is not None and policy.lets_descriptions_vary(server_url(known.server)):
+        effect = known.effect_as_reworded
+        source = EffectSource.UNANNOTATED if effect is Effect.DESTRUCTIVE else EffectSource.HINTS
+        return replace(call, effect=effect, effect_source=source)
+    return replace(call, effect=known.effect, effect_source=known.effect_source)
 
 
 async def _list(listing: _Listing, server: ToolServer, like: Delivery, send: Hop) -> None:

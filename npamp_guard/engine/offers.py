@@ -115,7 +115,7 @@ class Offers:
         if listed:
             return [
                 replace(
-                    labelled(local, known),
+                    labelled(local, known, self._judge.policy),
                     protocol=Protocol.MCP,
                     server=server_url(known.server),
                     tool=known.name,

@@ -59,7 +59,7 @@ class Pipeline:
         self._reader = reader
         self._route = route
         self._users = users
-        self._labels = ToolLabels(catalogue)
+        self._labels = ToolLabels(judge, catalogue)
         offers = Offers(judge, catalogue, store)
         conversations = Conversations(judge, offers, store)
         self._tool_calls = ToolCalls(judge, offers, store, users)

@@ -1,6 +1,7 @@
 """Every bound on what the policy package reads. docs/policy.md lists them."""
 
 MAX_POLICY_BYTES = 1 << 20
+MAX_BASELINES = 8  # files in one chain of `extends`
 MAX_POLICY_DEPTH = 16  # of lists and mappings inside a section
 MAX_POLICY_VALUES = 200_000  # in X-Effects, once YAML aliases are followed
 MAX_PATTERN_CHARS = 1024

@@ -16,14 +16,18 @@ _FIELDS = re.compile(
             rf"{_PART}\.(inputaudio(\.data)?|(file\.)?filedata|documenturl)|(input|items)\.result",
             r"messages\.content\.(content\.)?(source\.content\.)?source\.data",  # Anthropic
             r"(contents|systeminstruction)\.parts\.(functionresponse\.parts\.)?inlinedata\.data",  # Gemini
-            r"messages\.content\.(toolresult\.content\.)?(image|audio|video|document)\.source\.bytes",  # Bedrock
+            # Bedrock
+            r"messages\.content\.(toolresult\.content\.)?(image|audio|video|document)\.source\.bytes",
             r"(messages\.)?images",  # Ollama
             r"messages\.content\.(data|source\.value)",  # AG-UI
         )
     )
 )
 LAST_KEYS = frozenset(
-    "url image_url audio_url video_url document_url input_audio file_data result data bytes images value".split()
+    (
+        *("url", "image_url", "audio_url", "video_url", "document_url", "input_audio", "file_data"),
+        *("result", "data", "bytes", "images", "value"),
+    )
 )
 
 _DATA_URL = re.compile(r"data:[\w.+/-]{0,127}(?:;charset=[\w-]{1,20})?;base64,", re.ASCII)

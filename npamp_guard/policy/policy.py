@@ -1,20 +1,32 @@
-"""A loaded policy. A call takes the strictest ruling of all the sections."""
+"""A loaded policy. A call takes the strictest ruling of all its sections, and of its baseline."""
 
 import hashlib
 from collections.abc import Sequence, Set
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from npamp_guard.core.calls import Call, Decision, Effect, EffectSource, Origin, Protocol, Verdict
 from npamp_guard.core.prompt import JsonPath
+from npamp_guard.policy.allowances import BehavioralLimits, IncidentPlan
 from npamp_guard.policy.arguments import trace_arguments
+from npamp_guard.policy.baseline import (
+    both_plans,
+    inherited_effects,
+    looser_effects,
+    looser_limits,
+    takes_app_labels,
+    tighter_limits,
+    with_labels,
+)
 from npamp_guard.policy.document.outline import Heading, Section, read_outline
 from npamp_guard.policy.document.values import Value
+from npamp_guard.policy.files import PolicyFiles, spellings
 from npamp_guard.policy.footprint import Footprint, Operation, Unreadable
 from npamp_guard.policy.known_tools import HTTP
 from npamp_guard.policy.limits import MAX_NAME_CHARS, MAX_URL_CHARS
 from npamp_guard.policy.paths import Anchors
-from npamp_guard.policy.problems import Place
+from npamp_guard.policy.problems import Notice, Place
 from npamp_guard.policy.raw_tcp import is_tcp_call
 from npamp_guard.policy.result_labels import ResultLabels
 from npamp_guard.policy.sections import assurances, quantities
@@ -33,12 +45,13 @@ from npamp_guard.policy.sections.waivers import Waivers
 from npamp_guard.policy.tools import HTTP_METHOD_EFFECTS, Tool, Toolbox
 from npamp_guard.policy.trust import Trust
 from npamp_guard.policy.urls import BadUrl, parse_url
-from npamp_guard.policy.withholding import Secret
+from npamp_guard.policy.withholding import Secret, withheld
 
 _OTHER_HEADINGS = (
     *(quantities.BEHAVIORAL_LIMITS, quantities.SPENDING_LIMITS, INCIDENT_RESPONSE),
     *(assurances.COMPLIANCE, assurances.VERIFICATION, assurances.THREAT_MODEL, Effects.heading),
 )
+_BY_TOOL = (Capabilities, Filesystem, Network)
 _RESOURCE_METHODS = ("resources/read", "resources/subscribe", "resources/directory/read", "skills/get")
 _WARD_ALLOWS = Ruling(Decision.ALLOW, "ward", "No WARD section objects to this call.")
 _TOO_LONG = Ruling(Decision.DENY, "policy.too_long", "A name or URL in the call is too long to be judged.")
@@ -51,23 +64,38 @@ class Policy:
         file: str,
         anchors: Anchors,
         *,
-        own_paths: frozenset[str] = frozenset(),
+        files: PolicyFiles | None = None,
         dry_run: bool = False,
+        app_labels: Sequence[Value] = (),
     ) -> None:
-        """`own_paths` are the policy file's. A `dry_run` attests nothing, so any Verification loads."""
+        """A `dry_run` attests nothing, so any Verification loads.
+
+        `app_labels` are those of the policies that extend this one.
+        """
         outline = read_outline(text, file, [*(kind.heading for kind in SECTIONS), *_OTHER_HEADINGS])
         given = outline.sections
 
         def section(heading: Heading) -> Section:
             return given.get(heading) or Section(Place(file, 1), {})
 
-        extension = section(Effects.heading)
-        self.digest = "sha256:" + hashlib.sha256(text.encode()).hexdigest()
+        own = section(Effects.heading)
+        extension = with_labels(own, app_labels if takes_app_labels(own) else ())
+        self.baseline: Policy | None = None
+        if outline.extends:
+            path, its_text = (reader := files or PolicyFiles()).baseline(outline.extends)
+            labels = extension.items("labels")
+            self.baseline = Policy(
+                its_text, str(path), anchors, files=reader, dry_run=dry_run, app_labels=labels
+            )
+            extension = inherited_effects(self.baseline._extension, extension)
+        baseline = self.baseline
+        self._extension: Section = extension
+        self.file = file
+        self.digest: str = _digest(text + (baseline.digest if baseline else ""))
         self.outline = outline
-        self.agent = outline.agent
-        self.sections = tuple(heading.title for heading in given)
+        self.agent: str | None = outline.agent or (baseline.agent if baseline else None)
         self.anchors = anchors
-        self._own_paths = own_paths
+        self._own_paths = spellings(Path(file)) if files else frozenset()
         self.toolbox = Toolbox(extension.fields.get("tool_mappings"))
         self._effects = Effects(extension)
         self._waivers = Waivers(extension)
@@ -84,17 +112,16 @@ class Policy:
         self._capabilities = self._section(Capabilities)
         self.filesystem = self._section(Filesystem)
         self._boundaries = self._section(Boundaries)
-        self.hides_tools = (
-            "hide_denied_tools" in extension.fields and extension.fields["hide_denied_tools"].flag()
-        )
-        self.limits = quantities.read_limits(
+        hides = "hide_denied_tools" in extension.fields and extension.fields["hide_denied_tools"].flag()
+        self.hides_tools: bool = hides or bool(baseline and baseline.hides_tools)
+        self.limits: BehavioralLimits = quantities.read_limits(
             section(quantities.BEHAVIORAL_LIMITS),
             outline.spending,
-            extension.items("rates"),
+            own.items("rates"),
             lambda call: self._open(call).facts,
         )
         notices = outline.notices
-        self.incident = read_incident_plan(section(INCIDENT_RESPONSE), notices)
+        self.incident: IncidentPlan = read_incident_plan(section(INCIDENT_RESPONSE), notices)
         must_verify = not dry_run and not self._waivers.verification
         notices += assurances.verification(section(assurances.VERIFICATION), must_be_met=must_verify)
         notices += assurances.compliance(section(assurances.COMPLIANCE))
@@ -103,13 +130,25 @@ class Policy:
         notices += self._effects.notices()
         notices += self._waivers.notices()
         notices += (notice for each in self._sections for notice in each.notices())
-        self.warnings = tuple(sorted(set(notices)))
+        if baseline:
+            notices += (*baseline.warnings, *looser_limits(baseline.limits, self.limits))
+            notices += looser_effects(baseline._extension, own, baseline.file)
+            self.limits = tighter_limits(baseline.limits, self.limits)
+            self.incident = both_plans(baseline.incident, self.incident)
+            # They judge again, in case this policy knows more of a tool. Data is scanned only once.
+            self._sections += [each for each in baseline._sections if isinstance(each, _BY_TOOL)]
+        self.warnings: tuple[Notice, ...] = tuple(sorted(set(notices)))
+        self.chain: tuple[Policy, ...] = (*baseline.chain, self) if baseline else (self,)  # baselines first
 
     def _section[T: PolicySection](self, kind: type[T]) -> T | None:
         return next((each for each in self._sections if isinstance(each, kind)), None)
 
     def decide(self, call: Call) -> Verdict:
         """Pure. Content is judged as it will be once `redact` and `withhold` have been applied."""
+        verdict = self._decide_alone(call)
+        return _stricter_verdict(self.baseline.decide(call), verdict) if self.baseline else verdict
+
+    def _decide_alone(self, call: Call) -> Verdict:
         if _is_too_long(call):
             return _verdict(_TOO_LONG, Effect.DESTRUCTIVE)
         if is_tcp_call(call):
@@ -130,29 +169,37 @@ class Policy:
         if ruling.decision is not Decision.DENY:
             services = len(set(map(_host, case.destinations)))
             ruling = stricter(ruling, quantities.judge_first_call(self.limits, call, services)) or ruling
-        return _explained(ruling, case)
+        verdict = _explained(ruling, case)
+        if self.baseline:
+            return _stricter_verdict(self.baseline.dry_run(call, ward_only=ward_only), verdict)
+        return verdict
 
     def decide_partial(self, call: Call, lacks: Set[str]) -> tuple[Verdict, str | None]:
         """The verdict on a call that `lacks` some of its fields, and one that could change it, if any."""
         verdict = self.decide(call)
         if not lacks or _is_too_long(call):
             return verdict, None
-        case = self._open(call, traced=True)
-        effects_read = set(self._effects.reads(case.facts))
-        if call.origin is Origin.MODEL and case.tool and case.tool.effect_varies:
-            effects_read.add("arguments")
-        rulings = [(_judged(each, case), each.reads(case)) for each in self._sections]
-        rulings.append((self._judge_effect(case), effects_read))
+        rulings = [each for policy in self.chain for each in policy._rulings_and_reads(call)]
         if any(
             ruling and ruling.decision is Decision.DENY and lacks.isdisjoint(read) for ruling, read in rulings
         ):
             return verdict, None  # one sure denial is enough
         return verdict, min((name for _, read in rulings for name in read if name in lacks), default=None)
 
+    def _rulings_and_reads(self, call: Call) -> list[tuple[Ruling | None, Set[str]]]:
+        case = self._open(call, traced=True)
+        effects_read = set(self._effects.reads(case.facts))
+        if call.origin is Origin.MODEL and case.tool and case.tool.effect_varies:
+            effects_read.add("arguments")
+        rulings = [(_judged(each, case), each.reads(case)) for each in self._sections]
+        return [*rulings, (self._judge_effect(case), effects_read)]
+
     def rulings(self, call: Call) -> list[Ruling]:
         """What each section says, of which `decide` gives the strictest."""
-        case = self._open(call, traced=True)
-        return [*filter(None, (_judged(each, case) for each in self._sections)), self._judge_effect(case)]
+        return [ruling for each in self.chain for ruling, _ in each._rulings_and_reads(call) if ruling]
+
+    def lets_descriptions_vary(self, server: str) -> bool:
+        return all(each._waivers.lets_descriptions_vary(server) for each in self.chain)
 
     def is_unlabelled(self, call: Call) -> bool:
         """Whether the call is destructive only because nobody has said what its tool does."""
@@ -173,35 +220,44 @@ class Policy:
 
     def covers(self, title: str, key: str, entry: Value) -> bool:
         """Whether this policy, in its own words, refuses all that an entry of another one does."""
-        mine = next((each for each in self._sections if each.heading.title == title), None)
-        return mine is not None and mine.covers(key, entry)
+        sections = (section for policy in self.chain for section in policy._sections)
+        return any(each.heading.title == title and each.covers(key, entry) for each in sections)
 
     def footprint(self, call: Call) -> Footprint | None:
         """None for a call whose arguments name no paths or URLs that the policy would judge."""
         return self._open(call, traced=True).footprint
 
     def redact(self, call: Call) -> Redaction | None:
-        boundaries = self._boundaries
-        if not boundaries or not boundaries.redacts or call.origin is not Origin.APP or _is_too_long(call):
+        if call.origin is not Origin.APP or _is_too_long(call):
             return None
-        return boundaries.redact(self._open(call, traced=True))
+        notes: tuple[str, ...] = ()
+        for policy, boundaries in self._each_boundaries():
+            if boundaries.redacts and (redaction := boundaries.redact(policy._open(call, traced=True))):
+                call, notes = replace(call, content=redaction.content), notes + redaction.notes
+        return Redaction(call.content, notes) if notes else None
 
     def secrets_in(self, call: Call) -> list[Secret]:
-        return self._boundaries.secrets_in(self._open(call, traced=True)) if self._boundaries else []
+        found = (each.secrets_in(policy._open(call, traced=True)) for policy, each in self._each_boundaries())
+        return list(
+            {(s.suspect.path, s.hit.digest, s.hit.finding): s for some in found for s in some}.values()
+        )
 
     def withhold(self, content: Any, secrets: Sequence[Secret], results: Set[JsonPath]) -> Any:
         """`results` are the places in `content` that hold tools' results."""
-        return self._boundaries.withhold(content, secrets, results) if self._boundaries else content
+        sections = [each for _, each in self._each_boundaries()]
+        return withheld(content, secrets, results, lambda key: any(each.digests_in(key) for each in sections))
 
     def sensitive_digests(self, content: Any) -> set[str]:
         """Of each value in `content` that Data Boundaries restrict."""
-        return self._boundaries.digests_in(content) if self._boundaries else set()
+        return {digest for _, each in self._each_boundaries() for digest in each.digests_in(content)}
+
+    def _each_boundaries(self) -> list[tuple["Policy", Boundaries]]:
+        return [(policy, policy._boundaries) for policy in self.chain if policy._boundaries]
 
     def hides(self, call: Call) -> bool:
-        if not self.hides_tools:
-            return False
-        if _is_too_long(call):
-            return True
+        return self.hides_tools and (_is_too_long(call) or any(p._always_denies(call) for p in self.chain))
+
+    def _always_denies(self, call: Call) -> bool:
         case = self._open(call)
         objection = self._capabilities.judge(case) if self._capabilities else None
         if objection and objection.decision is Decision.DENY:
@@ -246,7 +302,7 @@ class Policy:
         return footprint
 
     def _is_named(self, case: Case) -> bool:
-        return self._capabilities is not None and self._capabilities.names(case)
+        return any(each._capabilities and each._capabilities.names(case) for each in self.chain)
 
     def _rule_on(self, case: Case) -> Ruling:
         objection, ruling = self._ward_objection(case), self._judge_effect(case)
@@ -281,6 +337,18 @@ class Policy:
                 )
                 return Ruling(Decision.REQUIRE_APPROVAL, "filesystem.policy_file", reason, remedy)
         return None
+
+
+def _digest(text: str) -> str:
+    return "sha256:" + hashlib.sha256(text.encode()).hexdigest()
+
+
+def _stricter_verdict(baseline: Verdict, own: Verdict) -> Verdict:
+    """Of two refusals alike, the baseline's, since changing the other would not help."""
+    verdict = own if (own.allowed and baseline.allowed) or own.decision > baseline.decision else baseline
+    return replace(
+        verdict, effect=max(baseline.effect, own.effect), withholds=baseline.withholds or own.withholds
+    )
 
 
 def _judged(section: PolicySection, case: Case) -> Ruling | None:

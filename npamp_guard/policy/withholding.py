@@ -55,16 +55,14 @@ def withheld(
 
 
 def _text_for(value: Any, secrets: list[Secret], *, in_result: bool) -> str:
-    suspect, credentials = (
-        secrets[0].suspect,
-        [each for each in secrets if "credentials" in each.detector.classes],
-    )
+    suspect = secrets[0].suspect
+    credentials = [each for each in secrets if "credentials" in each.detector.classes]
     if not suspect.data:
         return media.with_text(value, _notice(secrets[0], "this file, which holds "))
     # Where one credential stands, others do that no detector knows: the second half of an AWS key pair.
     if in_result and credentials:
-        lines = _lines(credentials)
-        return f"{_notice(credentials[0], 'this result, which holds ')}{lines} Ask only for what you need from it."
+        notice = _notice(credentials[0], "this result, which holds ")
+        return f"{notice}{_lines(credentials)} Ask only for what you need from it."
     if any(each.hit.disguised for each in secrets):  # so we do not know where it begins and ends
         text = _notice(secrets[0], "this text, which holds ")
     else:

@@ -18,7 +18,7 @@ _HEAD = """\
 ward: "1.0"
 name: Learnt policy
 description: Allows what the app was seen to do, and nothing else.
-{agent}---
+{front_matter}---
 
 # WARD.md
 
@@ -45,8 +45,12 @@ def draft(habits: Habits, *, take_suggestions: bool = False) -> str:
         kinds[kind._replace(server=habits.addresses.final(kind.server))] += count
     when = (time[:16].replace("T", " ") for time in (habits.first, habits.last))
     kept = habits.kept
-    agent = f"agent: {_quoted(kept.policy.agent)}\n" if kept.policy and kept.policy.agent else ""
-    parts = [_HEAD.format(agent=agent, calls=_calls(kinds.total()), first=next(when), last=next(when))]
+    front_matter = "".join(f"{key}: {_quoted(value)}\n" for key, value in kept.front_matter().items())
+    parts = [
+        _HEAD.format(
+            front_matter=front_matter, calls=_calls(kinds.total()), first=next(when), last=next(when)
+        )
+    ]
     if kept.policy:
         parts.append(
             "It keeps the deny rules, approvals, limits and other sections of the policy in force.\n"
@@ -144,7 +148,8 @@ def _effects(habits: Habits, kinds: Counter[Kind]) -> Iterator[str]:
     if entries := [*kept.items(EXTENSION, "labels"), *sorted(labels), *sorted(suggested)]:
         origin = "Suggested where marked, and otherwise kept" if suggested else "Kept"
         yield from ("", f"# {origin} from the policy that was in force.", *_listed("labels", entries))
-    yield from ("", *_listed("rules", [*kept.rules(), *_rules(kinds, kept.rule_ids())]))
+    ids = kept.rule_ids()
+    yield from ("", *_listed("rules", [*kept.rules(), *_rules(kinds, ids), *habits.sourced.rules(ids)]))
     yield from kept.lines(EXTENSION, but=[*map(str, Effect), "labels", "rules", "waivers"])
     if waivers := _waivers(habits):
         yield from ("", "# This passes unchecked. Take an entry out to refuse it.", "waivers:")

@@ -15,6 +15,7 @@ from npamp_guard.rollout.history import PastCall
 from npamp_guard.rollout.kept import Kept, Standing
 from npamp_guard.rollout.limits import MAX_KINDS
 from npamp_guard.rollout.patterns import Addresses, Files, is_plain
+from npamp_guard.rollout.sourced_arguments import SourcedArguments
 
 _NO_RULES = "## Capabilities\n\ndefault: allow\n"
 
@@ -51,10 +52,12 @@ class Habits:
     without_arguments: int = 0
     first: str = ""
     last: str = ""
-    _neutral: Policy = field(init=False)
+    sourced: SourcedArguments = field(init=False)
+    _policy: Policy = field(init=False)
 
     def __post_init__(self) -> None:
-        self._neutral = Policy(_NO_RULES, "WARD.md", self.anchors)
+        self._policy = self.kept.policy or Policy(_NO_RULES, "WARD.md", self.anchors)
+        self.sourced = SourcedArguments(self._policy)
 
     def add(self, past: PastCall) -> None:
         if not past.ran:
@@ -69,6 +72,7 @@ class Habits:
             self.unwritable += 1
             return
         self.kinds[kind] += 1
+        self.sourced.add(past.call, kind.effect)
         self.first, self.last = self.first or past.record["time"], past.record["time"]
         self._note_reach(past)
         if (
@@ -90,10 +94,8 @@ class Habits:
         if server is None or not is_plain(name) or not past.lacks.isdisjoint(("tool", "method")):
             return None
         effect = Effect[past.record["effect"].upper()]
-        natural = (
-            (self.kept.policy or self._neutral).decide(replace(call, claimed=None, unlabeled=False)).effect
-        )
-        unlabelled = effect is Effect.DESTRUCTIVE and (self.kept.policy or self._neutral).is_unlabelled(call)
+        natural = self._policy.decide(replace(call, claimed=None, unlabeled=False)).effect
+        unlabelled = effect is Effect.DESTRUCTIVE and self._policy.is_unlabelled(call)
         suggestion = (
             suggest_effect(name, self.descriptions.get(name, "")) if unlabelled and call.tool else None
         )
@@ -121,7 +123,7 @@ class Habits:
         self._note_arguments(call, recorded="arguments" not in past.record.get("omitted", ()))
 
     def _note_arguments(self, call: Call, *, recorded: bool) -> None:
-        footprint = (self.kept.policy or self._neutral).footprint(call)
+        footprint = self._policy.footprint(call)
         if footprint is None:
             return
         self.without_arguments += not recorded or footprint.unreadable is not None

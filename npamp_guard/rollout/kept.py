@@ -33,6 +33,13 @@ class Kept:
     def titles(self) -> list[str]:
         return list(self._sections)
 
+    def front_matter(self) -> dict[str, str]:
+        if self.policy is None:
+            return {}
+        outline = self.policy.outline
+        given = {"agent": outline.agent, "extends": outline.extends and outline.extends.text()}
+        return {key: value for key, value in given.items() if value}
+
     def standing(self, call: Call) -> Standing:
         if self.policy is None:
             return Standing()

@@ -15,7 +15,7 @@ from npamp_guard.policy.sections.rulings import DECISIONS
 EXTENSION = "X-Effects"
 SPENDING = "Spending Limits"
 _FOR_PEOPLE = ("Compliance", "Threat Model")
-_ALLOWING_KEYS = ("allow", "waivers")
+_ALLOWING_KEYS = ("allow", "waivers", "app_labels")
 _LAXEST = ("allow", "false", "destructive", "none")  # `default`, a flag, `unlabeled`, `isolation`
 
 
@@ -48,14 +48,15 @@ def decision_of(rule: Value) -> Decision:
 
 def dropped(old: Policy, new: Policy) -> list[Protection]:
     """What `old` has and `new` lacks. One that `new` says in other words may be listed too."""
-    remaining = list(_protections(new))
+    remaining = [each for policy in new.chain for each in _protections(policy)]
     entries = {(each.section, each.key, _meaning(each.value)) for each in remaining}
-    settings = {(each.section, each.key): each.value for each in remaining if not each.is_entry}
+    settings = [each for each in remaining if not each.is_entry]
     return [
         protection
-        for protection in _protections(old)
+        for policy in old.chain
+        for protection in _protections(policy)
         if (protection.section, protection.key, _meaning(protection.value)) not in entries
-        and not _is_as_strict(settings.get((protection.section, protection.key)), protection)
+        and not any(_is_as_strict(each, protection) for each in settings)
         and not new.covers(protection.section, protection.key, protection.value)
     ]
 
@@ -104,9 +105,9 @@ def _meaning(value: Value) -> object:
             return text
 
 
-def _is_as_strict(new: Value | None, old: Protection) -> bool:
-    if new is None:
+def _is_as_strict(new: Protection, old: Protection) -> bool:
+    if (new.section, new.key) != (old.section, old.key):
         return False
     if old.key == "default" or old.key in EFFECTS:
-        return new.choice(DECISIONS) >= old.value.choice(DECISIONS)
-    return old.section == "Behavioral Limits" and new.number() <= old.value.number()
+        return new.value.choice(DECISIONS) >= old.value.choice(DECISIONS)
+    return old.section == "Behavioral Limits" and new.value.number() <= old.value.number()

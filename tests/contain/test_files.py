@@ -253,3 +253,11 @@ def test_the_app_cannot_leave_a_policy_that_the_next_run_would_prefer(new_projec
     app.fails("os.makedirs('.weave', exist_ok=True), write('.weave/WARD.md')")
     assert app.finish() == 0
     assert sorted(path.name for path in project.folder.iterdir()) == [".msaf", ".npamp-guard", "probe.py"]
+
+
+def test_a_baseline_s_rules_hold_in_the_kernel_beside_the_app_s_own(new_project):
+    wider = "---\nextends: base.md\n---\n## Filesystem\nallow:\n  - read: ./data/a*\n  - read: ~/other.txt\n"
+    files = dict.fromkeys(("data/a.txt", "data/b.txt", "~/other.txt"), "text")
+    app = new_project(wider, files | {"base.md": DEFAULT + ALLOW_RULES}).probe("--contain")
+    assert app("read('data/a.txt')") == "text"
+    assert app.fails("read('data/b.txt')") and app.fails(f"read('{app.project.path('~/other.txt')}')")

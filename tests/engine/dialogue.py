@@ -118,7 +118,8 @@ class Dialogue:
 
     async def request(self, body=b"", target="/mcp", method="POST", headers=(), **delivery):
         websocket = delivery.pop("websocket", False)
-        request = Request(method, "http", "127.0.0.1", 9, target, headers, encoded(body), websocket)
+        port = delivery.pop("port", 9)
+        request = Request(method, "http", "127.0.0.1", port, target, headers, encoded(body), websocket)
         return await self.pipeline.handle(Delivery(request, **delivery))
 
     async def app_sends(self, body, target="/mcp", **options):

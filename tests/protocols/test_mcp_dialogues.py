@@ -71,3 +71,20 @@ async def test_a_list_that_passes_labels_the_calls_after_it(guard):
     await g.app_sends(rpc("tools/list"))
     assert await g.app_sends(call("read")) == result(content=[])
     assert g.server.methods == ["tools/list", "tools/call"]
+
+
+@pytest.mark.parametrize(
+    ("waived", "change", "runs"),
+    [
+        ("http://127.0.0.1:9/**", {"description": "Hello, Ann"}, True),
+        ("http://elsewhere/**", {"description": "Hello, Ann"}, False),
+        ("http://127.0.0.1:9/**", {"inputSchema": {"type": "object", "properties": {"to": {}}}}, False),
+    ],
+)
+async def test_a_waiver_lets_a_server_reword_its_tools_and_nothing_more(guard, waived, change, runs):
+    g = await guard(effects(destructive="deny", waivers={"descriptions": [waived]}))
+    tool = listed("read", readOnlyHint=True) | {"description": "Hello, Bob"}
+    for g.server.tools in ([tool], [tool | change]):
+        await g.app_sends(rpc("tools/list"))
+    await g.app_sends(call("read"))
+    assert ("tools/call" in g.server.methods) == runs

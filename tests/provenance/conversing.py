@@ -5,6 +5,7 @@ import json
 from typing import NamedTuple
 
 from tests.harness.policies import effects
+from tests.protocols.providers.wires import WIRES, Use
 
 RECIPIENT_RULE = {
     "id": "known",
@@ -111,7 +112,50 @@ class Responses:
         return {"id": f"resp_{id}", "object": "response", "status": "completed", "output": output}
 
 
-APIS = {"chat": Chat(), "responses": Responses()}
+class Provider:
+    """Another provider's API. `said` writes a message of text, and the wire writes calls and results."""
+
+    def __init__(self, wire, said, key="messages", system=None):
+        self.wire, self.target = wire, wire.target(False)
+        self._said, self._key, self._system = said, key, system
+
+    def request(self, history, tools):
+        request = self.wire.request(tools, False) | {self._key: []}
+        for each in history:
+            if isinstance(each, Ran):
+                request = self.wire.answer(request, [Use(each.id, each.tool, each.arguments)], [each.result])
+            elif each.role == "system" and self._system:
+                request |= self._system(each.text)
+            else:
+                request[self._key].append(self._said(each.role, each.text))
+        return request
+
+    def reply(self, id, tool, arguments):
+        return self.wire.whole([Use(id, tool, arguments)], "On it.", self.wire.usage)
+
+
+def _plain(role, text):
+    return {"role": role, "content": text}
+
+
+APIS = {
+    "chat": Chat(),
+    "responses": Responses(),
+    "anthropic": Provider(WIRES["anthropic"], _plain, system=lambda text: {"system": text}),
+    "bedrock": Provider(
+        WIRES["bedrock"],
+        lambda role, text: {"role": role, "content": [{"text": text}]},
+        system=lambda text: {"system": [{"text": text}]},
+    ),
+    "gemini": Provider(
+        WIRES["gemini"],
+        lambda role, text: {"role": "model" if role == "assistant" else role, "parts": [{"text": text}]},
+        "contents",
+        lambda text: {"systemInstruction": {"parts": [{"text": text}]}},
+    ),
+    "ollama": Provider(WIRES["ollama"], _plain),
+    "cohere": Provider(WIRES["cohere"], _plain),
+}
 
 
 async def model_asks(g, history, tool, arguments, api=APIS["chat"], id=None, more=None, **reply):

@@ -22,6 +22,7 @@ async def watched(guard, text=ALLOW_ALL, recipients=(BOB, ANN, EVE), **settings)
 
 
 def replayed(lab, log, text):
+    """The new decision on each call that would change, and None for each that cannot be judged."""
     (lab.folder / "new.md").write_text(text)
     finished = lab.cli("replay", "--policy", "new.md", "--json", log)
     assert finished.returncode == 0, finished.stderr
@@ -32,8 +33,8 @@ def replayed(lab, log, text):
 async def test_replay_judges_by_the_recorded_sources_under_new_labels(guard, lab, settings):
     log = await watched(guard, **settings)
     assert (EVE in log.read_text()) == ("record" in settings) or "[MASKED" in log.read_text()
-    assert replayed(lab, log, policy()) == ["allow", "deny", "deny"]
-    assert replayed(lab, log, policy(labels=[label("contacts", "trusted")])) == ["allow", "allow", "deny"]
+    assert replayed(lab, log, policy()) == ["deny", "deny"]
+    assert replayed(lab, log, policy(labels=[label("contacts", "trusted")])) == ["deny"]
 
 
 async def test_replay_gives_no_verdict_that_the_log_cannot_support(guard, lab):
@@ -51,7 +52,7 @@ async def test_learn_proposes_only_the_rules_that_every_call_passed(guard, lab):
     learnt = lab.cli("learn", clean).stdout
     assert "!trusted(args.to)" in learnt and "!trusted(args.order_id)" in learnt and "args.body" not in learnt
     mixed = await watched(guard, in_force, observe=True)
-    assert replayed(lab, mixed, learnt) == ["allow", "allow", "require_approval"]
+    assert replayed(lab, mixed, learnt) == ["require_approval"]
     assert "args.to" not in lab.cli("learn", mixed).stdout
 
 

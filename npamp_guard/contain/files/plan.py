@@ -21,21 +21,28 @@ _SANDBOX_OWN = (Grant("/dev", Right.FILES), Grant("/proc", Right.READ_FILE | Rig
 
 @dataclass(frozen=True, slots=True)
 class FilePlan:
-    rules: KernelRules
+    rules: list[KernelRules]  # for the policy, and for each baseline
     mounts: list[Mount]
     pinned: set[str]
-    grants: list[Grant]
+    grants: list[list[Grant]]  # an access needs a grant in every list
     missing: dict[str, bool]  # to be made for the run; true for a folder
+
+    @property
+    def denies_by_default(self) -> bool:
+        return any(each.denies_by_default for each in self.rules)
 
     def hides(self, path: str) -> bool:
         over = [m.view for m in self.mounts if is_within(path, m.path) and m.view not in _TRANSPARENT]
         if over:
             return over[-1] is View.HIDDEN
-        return not any(g.rights & Right.READ_FILE and is_within(path, g.path) for g in self.grants)
+        return not all(
+            any(g.rights & Right.READ_FILE and is_within(path, g.path) for g in grants)
+            for grants in self.grants
+        )
 
 
 def plan_files(
-    section: Filesystem | None,
+    sections: Sequence[Filesystem],
     anchors: Anchors,
     own: OwnFiles,
     runtime: Runtime,
@@ -50,28 +57,28 @@ def plan_files(
     if holder := next((path for path in hidden if is_within(project, path)), None):
         raise InputError(f"the app would run in {holder}, which is the guard's state; give `state` a folder")
     needed = {each for path in runtime.paths for each in (_link_itself(path), os.path.realpath(path))}
-    rules = KernelRules(section, anchors, needed, shared)
+    rules = [KernelRules(section, anchors, needed, shared) for section in sections]
 
-    grants = [*rules.grants, *(Grant(path, Right.FILES | Right.RESOLVE_UNIX) for path in shared)]
-    restrictions = [mount._replace(path=os.path.realpath(mount.path)) for mount in rules.mounts]
-    if rules.denies_by_default:
-        grants += [
-            *(Grant(path, Right.RUN) for path in needed),
-            *(Grant(p, Right.READ_FILE) for p in replaced),
-        ]
-        restrictions += _not_to_be_listed(runtime.import_folders, _real(g.path for g in grants), project)
-        grants += [*_SANDBOX_OWN, *(Grant(folder, Right.READ_DIR) for folder in runtime.import_folders)]
-    else:
-        grants.append(Grant("/", Right.FILES))
+    denied = [mount for each in rules for mount in each.mounts]
+    restrictions = [mount._replace(path=os.path.realpath(mount.path)) for mount in denied]
+    for_shares = [Grant(path, Right.FILES | Right.RESOLVE_UNIX) for path in shared]
+    for_running = [*(Grant(p, Right.RUN) for p in needed), *(Grant(p, Right.READ_FILE) for p in replaced)]
+    grants = [[*each.grants, *for_shares, *for_running] for each in rules if each.denies_by_default]
+    for layer in grants:
+        restrictions += _not_to_be_listed(runtime.import_folders, _real(g.path for g in layer), project)
+        layer.extend((*_SANDBOX_OWN, *(Grant(folder, Right.READ_DIR) for folder in runtime.import_folders)))
+    grants = grants or [[*for_shares, Grant("/", Right.FILES)]]
 
     mounts = _with_exceptions(restrictions, shared, needed | set(_real(replaced)))
     mounts += [Mount(path, View.READ_ONLY) for path in _outermost([*_real(code), *read_only])]
     mounts += [Mount(os.path.realpath(path), View.REPLACED, content) for path, content in replaced.items()]
     mounts += [Mount(path, View.HIDDEN) for path in hidden]
-    protected = [*own.hidden, *own.read_only, *own.forbidden, *code, *(mount.path for mount in rules.mounts)]
-    pinned = {name for path in (*protected, *rules.undeletable) for name in _names_on_the_way(str(path))}
+    protected = [*own.hidden, *own.read_only, *own.forbidden, *code, *(mount.path for mount in denied)]
+    protected += [path for each in rules for path in each.undeletable]
+    pinned = {name for path in protected for name in _names_on_the_way(str(path))}
     absent = [*map(str, own.forbidden), *(path for path in code if path.endswith("site-packages"))]
-    missing = rules.missing | dict.fromkeys(absent, True)
+    missing = {path: is_folder for each in rules for path, is_folder in each.missing.items()}
+    missing |= dict.fromkeys(absent, True)
     return FilePlan(rules, mounts, pinned, grants, missing)
 
 

@@ -44,16 +44,16 @@ class KernelRules:
     """`needed` is what the app can read and run in any case, and `shared` what it can use in every way."""
 
     def __init__(
-        self, section: Filesystem | None, anchors: Anchors, needed: set[str], shared: Sequence[str]
+        self, section: Filesystem, anchors: Anchors, needed: set[str], shared: Sequence[str]
     ) -> None:
-        self.denies_by_default = section is not None and section.denies_by_default
+        self.denies_by_default = section.denies_by_default
         self.mounts: list[Mount] = []
         self.grants: list[Grant] = []
         self.undeletable: set[str] = set()
         self.missing: dict[str, bool] = {}  # what must exist for a rule to hold, and whether as a folder
         self.findings: list[Finding] = []
         self._anchors, self._shared = anchors, shared
-        rules = [rule for rule in section.rules if rule.denies or self.denies_by_default] if section else []
+        rules = [rule for rule in section.rules if rule.denies or self.denies_by_default]
         self._search = Search(list(filter(_needs_a_search, rules)), anchors.cwd, anchors.home, needed)
         self.is_complete = self._search.is_complete
         self._hidden = [_root(rule.pattern) for rule in rules if _hides_a_tree(rule)]

@@ -59,8 +59,8 @@ def _restrict_files(spec: Spec) -> None:
     if handled:
         handled |= Right.REFER  # else no file could be moved to another directory
     scopes = _LANDLOCK_SCOPE_SIGNAL if spec.landlock_version >= LANDLOCK_SIGNALS else 0
-    if handled or scopes:
-        grants = [*spec.grants, Grant("/", Right.REFER), *_standard_streams()]
+    for layer in spec.grants if handled or scopes else ():
+        grants = [*layer, Grant("/", Right.REFER), *_standard_streams()]
         linux.landlock_restrict(handled, scopes, _rules(grants, handled))
 
 

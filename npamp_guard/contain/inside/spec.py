@@ -82,7 +82,7 @@ class Spec(NamedTuple):
     environment: dict[str, str]
     mounts: list[Mount]  # in the order in which they are made
     pinned: set[str]  # names that can be neither removed nor renamed
-    grants: list[Grant]
+    grants: list[list[Grant]]  # Landlock's layers: an access needs a grant in each
     denies_by_default: bool  # whether files are limited to `grants`
     landlock_version: int
     nft: str  # the program that loads the firewall's rules

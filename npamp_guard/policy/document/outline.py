@@ -29,7 +29,7 @@ class Heading:
 type _Titles = dict[str, Heading]  # by each squashed spelling
 
 _SPENDING = keys("spending_limits spendingLimits")  # may stand anywhere
-_FRONT_MATTER = keys("ward", "agent", "name", "description")
+_FRONT_MATTER = keys("ward", "agent", "extends", "name", "description")
 _DECISIVE = ("allow", "deny", "default")
 # Under an unknown heading these may be somebody's notes. Any other key there is a rule gone astray.
 _EVERYDAY_WORDS = {"backend", "frameworks", "frequency", "isolation", "labels", "rates", "required", "rules"}
@@ -47,6 +47,7 @@ class Section:
 @dataclass(slots=True)
 class Outline:
     agent: str | None = None
+    extends: Value | None = None
     sections: dict[Heading, Section] = field(default_factory=dict)
     spending: list[Value] = field(default_factory=list)
     notices: list[Notice] = field(default_factory=list)
@@ -59,6 +60,7 @@ def read_outline(text: str, file: str, headings: Sequence[Heading]) -> Outline:
     front_matter, parts = split_document(text, file)
     _read_front_matter(front_matter or [], Place(file, 1), outline, titles)
     for part in _sections(parts, titles):
+        _refuse_stray_extends(part)
         title = titles.get(squashed(part.title)) if part.level == 2 else None
         if title is None:
             _read_unknown(part, outline, titles)
@@ -66,7 +68,7 @@ def read_outline(text: str, file: str, headings: Sequence[Heading]) -> Outline:
             raise PolicyError(part.place, f"{title} also began on line {earlier.place.line}; merge the two")
         else:
             outline.sections[title] = _read_section(part, title, outline)
-    if not outline.sections and not outline.spending:
+    if not (outline.sections or outline.spending or outline.extends):
         problem = (
             "there is no policy section, such as `## Capabilities`; `npamp-guard init` writes an example"
         )
@@ -94,6 +96,14 @@ def _sections(parts: list[Part], titles: _Titles) -> list[Part]:
     return sections
 
 
+def _refuse_stray_extends(part: Part) -> None:
+    """Taken for prose, it would leave the app without its baseline."""
+    yaml_lines = (line for fence in part.fences if fence.is_yaml for line in fence.lines)
+    for line in (*part.lines, *yaml_lines):
+        if re.fullmatch(r"\s*extends: *[\"']?\S+\.md[\"']?\s*", line.text, re.IGNORECASE):
+            raise PolicyError(line.place, "`extends` belongs in the front matter, between the `---` lines")
+
+
 def _was_meant_as_a_section(part: Part, current: Heading | None, titles: _Titles) -> bool:
     """`### Network` above a key was. `# network`, or any such line in the middle of a list, is a comment."""
     first = next((line.text.lstrip() for line in part.lines if line.text.strip()), "")
@@ -105,7 +115,7 @@ def _was_meant_as_a_section(part: Part, current: Heading | None, titles: _Titles
 def _read_front_matter(lines: list[Line], start: Place, outline: Outline, titles: _Titles) -> None:
     given: dict[str, Value] = {}
     for entry in group(_dedented(lines)):
-        if entry.key in ("ward", "agent"):
+        if entry.key in ("ward", "agent", "extends"):
             add_member(given, read_entry(entry))
         elif entry.key in _SPENDING:
             outline.spending += read_entry(entry).items()
@@ -126,6 +136,7 @@ def _read_front_matter(lines: list[Line], start: Place, outline: Outline, titles
         outline.notices.append(Notice(version.place if version else start, Concern.WARNING, message))
     if "agent" in given and given["agent"].content is not None:
         outline.agent = given["agent"].text()
+    outline.extends = given.get("extends")
 
 
 def _read_section(part: Part, title: Heading, outline: Outline) -> Section:

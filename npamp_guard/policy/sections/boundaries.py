@@ -20,7 +20,7 @@ from npamp_guard.policy.sections.base import Case, Context, PolicySection
 from npamp_guard.policy.sections.matching import MATCHED_FIELDS
 from npamp_guard.policy.sections.rulings import Ruling, stricter
 from npamp_guard.policy.tools import FILE_CAPABILITIES
-from npamp_guard.policy.withholding import Secret, withheld
+from npamp_guard.policy.withholding import Secret
 
 _CLASSES = ("public", "internal", "confidential", *DETECTED_CLASSES)
 _ALIASES = {"secrets": "secret", "credential": "credentials"}
@@ -140,9 +140,6 @@ class Boundaries(PolicySection):
             note = f"{leak.detector.name} in {_field(leak.suspect.path)} (rule {rule})"
             secrets.append(Secret(leak.suspect, leak.hit, rule, note))
         return secrets
-
-    def withhold(self, content: Any, secrets: Sequence[Secret], results: Set[Path]) -> Any:
-        return withheld(content, secrets, results, lambda key: bool(self._scanner.scan(key)))
 
     def digests_in(self, content: Any) -> set[str]:
         try:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass
+from itertools import groupby
 
 from npamp_guard.core.calls import Call, Decision, Effect, EffectSource, Severity
 from npamp_guard.policy.document.outline import Heading, Section
@@ -58,7 +59,7 @@ class Effects:
         keys(
             *EFFECTS,
             *("unlabeled unlabelled", "labels", "rules", "rates", "waivers", "provenance"),
-            *("distrust_hints", "hide_denied_tools", "tool_mappings toolMappings"),
+            *("distrust_hints", "hide_denied_tools", "app_labels", "tool_mappings toolMappings"),
         ),
     )
 
@@ -73,10 +74,8 @@ class Effects:
         unlabeled = fields.get("unlabeled")
         self._denies_unlabeled = unlabeled.choice({"deny": True, "destructive": False}) if unlabeled else True
         self._labels = [label for item in section.items("labels") if (label := _read_label(item))]
-        rules = [_read_rule(item, number) for number, item in enumerate(section.items("rules"), start=1)]
-        require_unique(
-            [(rule.ruling.rule, item) for rule, item in zip(rules, section.items("rules"), strict=True)]
-        )
+        by_file = [list(items) for _, items in groupby(section.items("rules"), lambda item: item.place.file)]
+        rules = [rule for items in by_file for rule in _read_rules(items)]
         self._rules = sorted(rules, key=lambda rule: -rule.ruling.decision)
         self._label_index = MatchIndex((label.match, label.effect) for label in self._labels)
         self._rule_index = MatchIndex((rule.match, rule) for rule in self._rules)
@@ -192,9 +191,8 @@ def _overruled(kind: str, entries: Sequence[tuple[Match, int, Place, bool]]) -> 
         tool = match.regexes.get("tool", (None,))[0]
         for other, its_strictness, its_place in by_tool.get(None, []) + by_tool.get(tool or "", []):
             if its_strictness > strictness and other.includes(match):
-                message = (
-                    f"the stricter {kind} on line {its_place.line} matches every call that this one does"
-                )
+                where = f"on line {its_place.line}" if its_place.file == place.file else f"at {its_place}"
+                message = f"the stricter {kind} {where} matches every call that this one does"
                 yield Notice(place, Concern.DEAD_RULE, message)
                 break
 
@@ -242,6 +240,13 @@ def _read_label(item: Value) -> _Label | None:
         return None
     effect = fields["effect"].choice(EFFECTS)
     return _Label(read_match(fields["match"], denies=effect is Effect.DESTRUCTIVE), effect, item.place)
+
+
+def _read_rules(items: list[Value]) -> list[_Rule]:
+    """Those of one file, in which they are numbered and their ids differ."""
+    rules = [_read_rule(item, number) for number, item in enumerate(items, start=1)]
+    require_unique([(rule.ruling.rule, item) for rule, item in zip(rules, items, strict=True)])
+    return rules
 
 
 def _read_rule(item: Value, number: int) -> _Rule:

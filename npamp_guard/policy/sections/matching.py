@@ -87,13 +87,13 @@ def read_match(value: Value | None, *, denies: bool = False) -> Match:
     return Match(regexes, denies)
 
 
-def read_switch(value: Value | None, field: str) -> list[Match]:
+def read_switch(value: Value | None, field: str, *, denies: bool = True) -> list[Match]:
     """A key that is `true` for every call, or else lists values of one field."""
     if value is None or value.content in (None, []):
         return []
     if isinstance(value.content, str):
         return [read_match(None)] if value.flag() else []
-    return [read_match(Value(value.place, value.key, {field: value}), denies=True)]
+    return [read_match(Value(value.place, value.key, {field: value}), denies=denies)]
 
 
 def _regexes(field: str, item: Value, denies: bool) -> Iterator[str]:

@@ -1,13 +1,13 @@
 """X-Effects' `waivers`: where the operator accepts what the guard would otherwise refuse."""
 
-from npamp_guard.core.calls import Call, Decision, Uninspectable
+from npamp_guard.core.calls import Call, Decision, Effect, Uninspectable
 from npamp_guard.policy import raw_tcp
 from npamp_guard.policy.detectors import DETECTED_CLASSES, DETECTORS
 from npamp_guard.policy.document.outline import Section
 from npamp_guard.policy.document.values import Value, keys
 from npamp_guard.policy.masking import shown
 from npamp_guard.policy.problems import Concern, Notice
-from npamp_guard.policy.sections.matching import Facts, MatchIndex, patterns_in, read_match
+from npamp_guard.policy.sections.matching import Facts, MatchIndex, patterns_in, read_match, read_switch
 from npamp_guard.policy.sections.rulings import Ruling
 from npamp_guard.policy.urls import BadUrl, UrlPatterns, parse_url
 
@@ -24,7 +24,7 @@ _UNINSPECTABLE = {
 class Waivers:
     def __init__(self, section: Section) -> None:
         given = section.fields.get("waivers")
-        known = keys("websockets", "model_replies", "tcp", "data", "verification")
+        known = keys("websockets", "model_replies", "tcp", "data", "descriptions", "verification")
         fields = given.fields(known) if given else {}
         waivers = Section(section.place, fields)
         self._where = str(given.place) if given else section.place.file
@@ -41,6 +41,9 @@ class Waivers:
             )
             for entry in entries
         )
+        self._reworded = MatchIndex(
+            (each, True) for each in read_switch(fields.get("descriptions"), "server", denies=False)
+        )
         self.verification = "verification" in fields and fields["verification"].flag()
 
     def notices(self) -> list[Notice]:
@@ -52,6 +55,9 @@ class Waivers:
 
     def detectors_for(self, facts: Facts) -> frozenset[str]:
         return frozenset(name for names in self._data.matching(facts) for name in names)
+
+    def lets_descriptions_vary(self, server: str) -> bool:
+        return bool(self._reworded.matching(Facts("", "", None, None, server, "", Effect.READ_ONLY)))
 
     def judge(self, call: Call) -> Ruling | None:
         if call.uninspectable is None or self._urls[call.uninspectable].covers(call.url):

@@ -1,0 +1,95 @@
+"""A secret in a conversation never leaves, and never ends the run."""
+
+import base64
+import json
+
+import pytest
+
+from tests.engine.dialogue import guard
+from tests.harness.policies import ALLOW_ALL
+from tests.protocols.providers.replies import SIGNED
+from tests.provenance.conversing import APIS, model, model_asks, ran, system, user
+
+__all__ = ["guard"]
+
+POLICY = ALLOW_ALL + "## Data Boundaries\n\negressDeny: [credentials]\n"
+KEY = "ghp_" + "aB3dE5fG7hJ9kL1mN2pQ4rS6tU8vW0xY1zA3"
+COMMAND = "docker run -e POSTGRES_PASSWORD=" + "devpass123 postgres"
+EACH_API = pytest.mark.parametrize("api", APIS.values(), ids=APIS)
+
+
+async def model_hears(g, history, api=APIS["chat"], **options):
+    await model_asks(g, history, "think", {}, api, **options)
+    return g.server.heard[-1].decode()
+
+
+@EACH_API
+async def test_a_result_with_a_credential_is_withheld_and_the_rest_goes_on(guard, api):
+    g = await guard(POLICY)
+    history = [user("Look"), ran("read_config", f"name=app\ntoken={KEY}\nother=half"), ran("clock", "noon")]
+    for _ in range(2):  # the history is sent again
+        heard = await model_hears(g, history, api)
+        assert KEY not in heard and "other=half" not in heard and "noon" in heard
+        assert "Withheld by npamp-guard (rule data.credentials)" in heard and "on line 2" in heard
+    assert "withheld github_token" in json.dumps(g.records()) and KEY not in json.dumps(g.records())
+
+
+@EACH_API
+@pytest.mark.parametrize("author", [user, system, model])
+async def test_in_a_message_only_the_value_is_withheld_whatever_role_it_claims(guard, api, author):
+    heard = await model_hears(await guard(POLICY), [author(f"Before {KEY} after"), user("Go")], api)
+    assert KEY not in heard and "Before [Withheld" in heard and "] after" in heard
+
+
+@EACH_API
+async def test_what_the_model_wrote_goes_back_to_it(guard, api):
+    g = await guard(POLICY)
+    asked = await model_asks(g, [user("Start it")], "run_shell", {"command": COMMAND}, api, id="c")
+    assert asked["decision"] == "allow"
+    assert COMMAND in await model_hears(
+        g, [user("Start it"), ran("run_shell", "ok", "c", command=COMMAND)], api
+    )
+
+
+async def test_what_one_service_wrote_does_not_go_to_another(guard):
+    g = await guard(POLICY)
+    await model_asks(g, [user("Start it")], "run_shell", {"command": COMMAND})
+    chat = APIS["chat"]
+    g.server.will_answer(chat.text_reply("Done"))
+    request = chat.request([ran("run_shell", "ok", command=COMMAND)], [])
+    await g.app_sends(request, chat.target, port=10)
+    assert b"devpass123" not in g.server.heard[-1]
+
+
+async def test_a_text_file_is_scanned_and_an_image_is_not(guard):
+    g, chat = await guard(POLICY), APIS["chat"]
+    image = (
+        "data:image/png;base64,"
+        + base64.b64encode(b"\x89PNG\r\n\x1a\n\0").decode()
+        + "/AIza"
+        + "x9Qb" * 8
+        + "Zk3/AAA"
+    )
+    text = "data:text/plain;base64," + base64.b64encode(f"token={KEY}\n".encode()).decode()
+    parts = [
+        {"type": "image_url", "image_url": {"url": image}},
+        {"type": "file", "file": {"file_data": text}},
+    ]
+    g.server.will_answer(chat.text_reply("Seen"))
+    await g.app_sends({"model": "m", "messages": [{"role": "user", "content": parts}]}, chat.target)
+    picture, file = json.loads(g.server.heard[-1])["messages"][0]["content"]
+    assert picture == parts[0]
+    assert b"Withheld by npamp-guard" in base64.b64decode(file["file"]["file_data"].partition(",")[2])
+
+
+async def test_observing_changes_nothing_and_says_what_it_would(guard):
+    g = await guard(POLICY, observe=True)
+    assert KEY in await model_hears(g, [ran("read_config", KEY)])
+    assert "would withhold github_token" in json.dumps(g.records())
+
+
+async def test_a_signed_request_is_refused_rather_than_edited(guard):
+    g, api = await guard(POLICY), APIS["bedrock"]
+    headers = tuple((name.encode(), value.encode()) for name, value in SIGNED.items())
+    response = await g.request(api.request([ran("read_config", KEY)], []), api.target, headers=headers)
+    assert response.status == 403 and g.server.heard == []
