@@ -7,7 +7,7 @@ CONFORMANCE := @modelcontextprotocol/conformance@0.2.0-alpha.12
 NODE_SERVERS := $(foreach name,filesystem everything,@modelcontextprotocol/server-$(name)@2026.8.31)
 RELEASE := 29a8612
 
-.PHONY: demo test lint bench released old-maf servers conformance-suite
+.PHONY: demo test lint bench released old-maf providers servers conformance-suite
 
 demo: .venv/has-demo
 	@$(BIN)/npamp-guard demo
@@ -33,10 +33,11 @@ bench: .venv/has-dev .venv-bench/has-fastmcp
 # Optional installs. The tests that need one are skipped without it.
 released: build/released/has-source
 old-maf: .venv-old/has-maf
+providers: .venv-providers/has-clients
 servers: .venv-servers/has-servers
 conformance-suite: build/conformance/has-suite
 
-.venv/bin/python .venv-old/bin/python .venv-servers/bin/python .venv-bench/bin/python:
+.venv/bin/python $(foreach name,old providers servers bench,.venv-$(name)/bin/python):
 	@python=$$(sh scripts/find-python) && echo "Making $(@:/bin/python=) with $$python" && \
 	    "$$python" -m venv --clear $(@:/bin/python=)
 
@@ -48,6 +49,10 @@ conformance-suite: build/conformance/has-suite
 
 .venv-old/has-maf: tests/harness/old-maf.txt | .venv-old/bin/python
 	.venv-old/bin/python $(PIP_INSTALL) --requirement $<
+	@touch $@
+
+.venv-providers/has-clients: tests/providers/requirements.txt | .venv-providers/bin/python
+	.venv-providers/bin/python $(PIP_INSTALL) --requirement $<
 	@touch $@
 
 # MCP's reference stdio servers.

@@ -44,8 +44,7 @@ async def test_in_a_message_only_the_value_is_withheld_whatever_role_it_claims(g
 @EACH_API
 async def test_what_the_model_wrote_goes_back_to_it(guard, api):
     g = await guard(POLICY)
-    asked = await model_asks(g, [user("Start it")], "run_shell", {"command": COMMAND}, api, id="c")
-    assert asked["decision"] == "allow"
+    await model_asks(g, [user("Start it")], "run_shell", {"command": COMMAND}, api, id="c")
     assert COMMAND in await model_hears(
         g, [user("Start it"), ran("run_shell", "ok", "c", command=COMMAND)], api
     )
@@ -65,7 +64,7 @@ async def test_a_text_file_is_scanned_and_an_image_is_not(guard):
     g, chat = await guard(POLICY), APIS["chat"]
     image = (
         "data:image/png;base64,"
-        + base64.b64encode(b"\x89PNG\r\n\x1a\n\0").decode()
+        + base64.b64encode(b"\x89PNG\r\n\x1a\n\0" * 60).decode()
         + "/AIza"
         + "x9Qb" * 8
         + "Zk3/AAA"

@@ -8,6 +8,7 @@ import base64
 import json
 import re
 import struct
+import uuid
 import zlib
 from collections import namedtuple
 
@@ -524,6 +525,38 @@ class ChatCompletions(ChatWire):
     def events(self, uses, text, usage):
         chunks = self.completion("delta", {"content": text}), self.whole(uses, "", usage, "delta"), b"[DONE]"
         return [("", chunk) for chunk in chunks]
+
+
+class Responses(Wire):
+    """For MAF's Foundry client."""
+
+    protocol = "openai"
+
+    def whole(self, uses, text, usage):
+        content = [{"type": "output_text", "text": text, "annotations": []}]
+        output = [{"type": "message", "id": "msg_1", "role": "assistant", "content": content}]
+        for use in uses:
+            call = {"call_id": use.id, "name": use.name, "arguments": json.dumps(use.arguments)}
+            output.append({"type": "function_call", "id": f"fc_{use.id}", **call})
+        counts = {"input_tokens": usage[0], "output_tokens": usage[1], "total_tokens": sum(usage)}
+        about = {"id": f"resp_{uuid.uuid4().hex}", "object": "response", "created_at": 1, "model": "m"}
+        return {**about, "status": "completed", "output": output, "usage": counts}
+
+    def events(self, uses, text, usage):
+        whole = self.whole(uses, text, usage)
+        yield typed(
+            "response.created", response={**whole, "status": "in_progress", "output": [], "usage": None}
+        )
+        for index, item in enumerate(whole["output"]):
+            at = {"output_index": index, "item_id": item["id"]}
+            empty = {"arguments": ""} if index else {"content": []}
+            yield typed("response.output_item.added", output_index=index, item=item | empty)
+            if index:
+                yield typed("response.function_call_arguments.delta", delta=item["arguments"], **at)
+            else:
+                yield typed("response.output_text.delta", delta=text, content_index=0, logprobs=[], **at)
+            yield typed("response.output_item.done", output_index=index, item=item)
+        yield typed("response.completed", response=whole)
 
 
 WIRES = {
