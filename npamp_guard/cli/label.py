@@ -11,6 +11,7 @@ from npamp_guard.cli.chosen_policy import chosen_policy
 from npamp_guard.cli.guard_options import PolicyOption
 from npamp_guard.cli.options import ConfigOption, repeated_options, settings_or_defaults
 from npamp_guard.cli.seen_tools import tools_seen
+from npamp_guard.cli.unlabelled import Seen, unlabelled
 from npamp_guard.core.calls import TOOL_CALL, Call, Effect, EffectSource, Origin, Protocol
 from npamp_guard.core.errors import InputError
 from npamp_guard.core.text import printable
@@ -19,7 +20,6 @@ from npamp_guard.policy.label_file import LabelFile
 from npamp_guard.policy.labelling import Label
 from npamp_guard.policy.problems import nearest, quoted, suggestion
 from npamp_guard.policy.sections.matching import EFFECTS
-from npamp_guard.rollout.unlabelled import Seen, unlabelled
 
 RESULTS = ("trusted", "untrusted", "private")
 _INTRODUCTION = """\

@@ -1,7 +1,7 @@
 """The tools that a guard has seen, for the commands that talk about their labels."""
 
 from npamp_guard.cli.stored import has_state, read_state
-from npamp_guard.rollout.unlabelled import Seen, seen_tools
+from npamp_guard.cli.unlabelled import Seen, seen_tools
 from npamp_guard.settings.model import Settings
 from npamp_guard.state import StateUnavailable
 

@@ -6,11 +6,11 @@ from pathlib import Path
 from shlex import quote
 
 from npamp_guard.cli.options import settings_or_defaults
+from npamp_guard.cli.unlabelled import offered_tools, unlabelled
 from npamp_guard.core.calls import MODEL_APIS, REFERRED
 from npamp_guard.core.text import printable
 from npamp_guard.evidence import Record
 from npamp_guard.policy import Policy
-from npamp_guard.rollout.unlabelled import offered_tools, unlabelled
 from npamp_guard.state import StateUnavailable, Store
 
 MAX_LINES = 50  # of refusals, unless every call was asked for

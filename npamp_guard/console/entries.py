@@ -80,7 +80,9 @@ def summary(position: int, entry: CallRow | Record) -> Json:
         }
     call, fate = entry.main.decision, entry.fate
     ruled = fate in (Fate.DENIED, Fate.HELD, Fate.WOULD_DENY, Fate.WOULD_HOLD)
-    answered = f"approved by {entry.approver}" if entry.approver and fate is Fate.OK else ""
+    ending = _plain_ending(entry)
+    if entry.approver:
+        ending = f"approved by {entry.approver}" + (f"; {ending}" if ending and fate is not Fate.OK else "")
     return {
         "id": entry.id,
         "position": position,
@@ -92,7 +94,7 @@ def summary(position: int, entry: CallRow | Record) -> Json:
         "user": user_text(call),
         "effect": entry.effect,
         "fate": fate,
-        "note": entry.ruling.rule if ruled else answered or _plain_ending(entry),
+        "note": entry.ruling.rule if ruled else ending,
         "duration_ms": None if entry.is_listening else entry.duration_ms,
         "sightings": len(entry.sightings),
     }

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from npamp_guard.core.calls import Call, EffectSource, TraceFacts, Verdict, denial
-from npamp_guard.core.prompt import Denial, OfferedTool, Prompt, ToolCall
+from npamp_guard.core.prompt import DENIED_PREFIX, Denial, OfferedTool, Prompt, ToolCall
 from npamp_guard.engine.call_state import CallState
 from npamp_guard.engine.conversations import Conversation
 from npamp_guard.engine.judge import Judge
@@ -63,6 +63,8 @@ class ToolCalls:
             await self._offers.remember([OfferedTool(asked.name)], turn.call)
         refusal = state.verdict if state.stops else None
         await self._keep_reason(state.session, asked.id, asked.name, refusal)
+        if refusal is not None:  # for a client that replaces the call's id
+            await self._keep_reason(state.session, DENIED_PREFIX + asked.name, asked.name, refusal)
         if earlier is not None:  # a fetch must not let the call run once more, uncounted
             return refusal
         if conversation is not None:

@@ -61,6 +61,7 @@ async def test_labels_are_claims(egress_for, lab):
         ("delete_note", READ_ONLY),
         ("delete_note", None),
         ("add_note", None),
+        ("read_note", None),  # NPAMP-MAP-MCP §10 clause 6
         ("read_note", DESTRUCTIVE),
     ):
         assert (await peer.ask(calling(tool, label, name="plan", text=""))).code == SAFETY_POLICY, (
@@ -68,7 +69,7 @@ async def test_labels_are_claims(egress_for, lab):
             label,
         )
     assert notes.calls() == []
-    for tool, label in ("add_note", WRITE), ("read_note", None):
+    for tool, label in ("add_note", WRITE), ("read_note", READ_ONLY):
         assert (await peer.ask(calling(tool, label, name="plan", text=""))).type == RESPONSE
     assert notes.ran == ["add_note", "read_note"]
 

@@ -38,8 +38,9 @@ def test_a_denied_handler_never_runs_and_an_allowed_one_does(lab):
     ]
     host, guard, ran = lab.host(Starlette(routes=routes)), lab.guard(POLICY), []
     handlers = {name: lambda _, name=name: ran.append(name) or "ok" for name in ("ShellExec", "look")}
-    through = httpx2.Client(proxy=guard.proxy)
-    with openai.OpenAI(api_key="k", base_url=f"{host.url}/v1", http_client=through) as client:
-        with client.beta.agents.sessions.stream("sess_1", input="Go", tool_handlers=handlers) as stream:
-            stream.until_done()
+    client = openai.OpenAI(
+        api_key="k", base_url=f"{host.origin}/v1", http_client=httpx2.Client(proxy=guard.proxy_url)
+    )
+    with client, client.beta.agents.sessions.stream("sess_1", input="Go", tool_handlers=handlers) as stream:
+        stream.until_done()
     assert ran == ["look"]

@@ -99,7 +99,9 @@ def test_every_field_of_a_call_comes_back(opened):
         unlabeled=True,
         user=User("ann", "https://issuer.example"),
     )
-    recorded = [field for field in fields(Call) if field.name not in ("description", "size", "identity")]
+    # Provenance is recorded in outline, which tests/provenance covers.
+    left_out = ("description", "size", "identity", "conversation", "provenance")
+    recorded = [field for field in fields(Call) if field.name not in left_out]
     assert all(getattr(call, field.name) != field.default for field in recorded), "set the new field above"
     evidence = opened(**WITH_ARGUMENTS)
     record_call(evidence, tool_call("send"))  # A call that is nearly the same must not be taken for it.

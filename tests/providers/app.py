@@ -90,10 +90,12 @@ async def converse(client, uses, stream):
     ran, said = [], []
 
     def read_note(path: str) -> str:
+        """Reads a note."""
         ran.append("read_note")
         return "the plan"
 
     def drop_table(path: str) -> str:
+        """Drops a table."""
         ran.append("drop_table")
         return "dropped"
 

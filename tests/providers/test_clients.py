@@ -15,13 +15,11 @@ ONLY_LOOPBACK = ("unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set
 POLICY = effects(destructive="deny", labels=[{"match": {"tool": "read_note"}, "effect": "read_only"}])
 CLIENTS = {  # and the protocol that the log gives each
     **dict.fromkeys(("anthropic", "anthropic-foundry", "anthropic-bedrock", "anthropic-vertex"), "anthropic"),
-
-        "bedrock": "bedrock",
-        "foundry": "openai",
-        "gemini": "gemini",
-        "mistral": "openai",
-        "ollama": "ollama"
-    ,
+    "bedrock": "bedrock",
+    "foundry": "openai",
+    "gemini": "gemini",
+    "mistral": "openai",
+    "ollama": "ollama",
 }
 
 pytestmark = [
@@ -64,10 +62,10 @@ def test_only_the_allowed_call_runs_the_model_is_told_why_and_the_run_goes_on(ru
 
 
 def test_every_turn_s_tokens_are_counted_under_the_provider_s_name(runs, client):
-    protocols = {each["call"]: each["protocol"] for each in runs["records"] if each["kind"] == "decision"}
-    counted = [each for each in runs["records"] if each.get("input_tokens") == 30]
+    protocols = {each["span_id"]: each["protocol"] for each in runs["records"] if each["kind"] == "decision"}
+    counted = [each for each in runs["records"] if each["kind"] == "outcome" and each.get("input_tokens") == 30]
     turns = 3 * 3 * 2 * list(CLIENTS.values()).count(CLIENTS[client])
-    assert [protocols[each["call"]] for each in counted].count(CLIENTS[client]) == turns
+    assert [protocols[each["span_id"]] for each in counted].count(CLIENTS[client]) == turns
 
 
 @EITHER_WAY

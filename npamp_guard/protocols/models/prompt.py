@@ -84,18 +84,21 @@ class JsonPrompt(ABC):
 
     def answered_ids(self) -> list[str]:
         pairs = self._pairs(self._history)
-        return list(dict.fromkeys(pair.id for pair in pairs if pair.result or pair.was_renamed))
+        ids = [pair.id for pair in pairs if pair.result or pair.was_renamed]
+        return list(dict.fromkeys([*ids, *(pair.name for pair in pairs if pair.was_renamed)]))
 
     def with_denials(self, denials: Mapping[str, Denial]) -> Any | None:
         if not denials or not self._history:
             return None
         history = _copy(self._history)
-        pairs = [pair for pair in self._pairs(history) if pair.id in denials]
+        pairs = self._pairs(history)
         uses = Counter(pair.id for pair in pairs)
         additions: dict[int, list[Entry]] = defaultdict(list)  # by the identity of the entry that they follow
-        for pair in pairs:
-            if _was_denied(pair, denials[pair.id], id_is_shared=uses[pair.id] > 1):
-                additions[id(pair.result or pair.asked_in)] += self._explain(pair, denials[pair.id])
+        # Some clients give calls ids of their own. The name that we gave a denied call still tells which.
+        for pair in sorted(pairs, key=lambda pair: pair.id not in denials):
+            denial = denials.get(pair.id) or (denials.get(pair.name) if pair.was_renamed else None)
+            if denial and _was_denied(pair, denial, id_is_shared=uses[pair.id] > 1):
+                additions[id(pair.result or pair.asked_in)] += self._explain(pair, denial)
         history = [each for entry in history for each in (entry, *additions.get(id(entry), ()))]
         history = self._tidied(history, denials)
         return None if history == self._history else {**self.document, self.HISTORY: history}
