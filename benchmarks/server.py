@@ -49,7 +49,7 @@ class Connection(asyncio.Protocol):
             self.answer_mcp(int(count))
         elif what == "traces":
             self.transport.write(b"HTTP/1.1 200 OK\r\ncontent-length: 0\r\n\r\n")
-        elif what == "hold":
+        elif what.startswith("hold"):
             self.transport.write(STREAM_HEAD % b"text/event-stream" + b"6\r\n: hi\n\n\r\n")
         elif what == "download":
             self.task = asyncio.create_task(
@@ -70,12 +70,24 @@ class Connection(asyncio.Protocol):
         else:
             reply["result"] = result_for(request, tools)
         body = json.dumps(reply).encode()
+        if "pad" in (asked := request.get("params", {}).get("arguments", {})):
+            self.answer_at_length(body, asked["pad"], as_events=asked["as_events"])
+            return
         head = b"HTTP/1.1 200 OK\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n" % len(body)
         self.transport.write(head + body)
 
-    async def stream(self, kind: bytes, piece: bytes, count: int, last: bytes = b"\n") -> None:
+    def answer_at_length(self, reply: bytes, padding: int, *, as_events: bool) -> None:
+        before, _, after = reply.partition(b'"content"')
+        kind, first, last = b"application/json", before + b'"pad":"', b'","content"' + after
+        if as_events:
+            kind, first, last = b"text/event-stream", b"data: " + first, last + b"\n\n"
+        self.task = asyncio.create_task(self.stream(kind, b"word " * 10_000, padding // 50_000, last, first))
+
+    async def stream(
+        self, kind: bytes, piece: bytes, count: int, last: bytes = b"\n", first: bytes = b""
+    ) -> None:
         self.transport.write(STREAM_HEAD % kind)
-        for data in (*[piece] * count, last):
+        for data in filter(None, (first, *[piece] * count, last)):
             await self.writable.wait()
             if self.transport.is_closing():
                 return

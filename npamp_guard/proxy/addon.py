@@ -4,13 +4,19 @@ import asyncio
 from typing import Any
 
 from mitmproxy import connection, ctx, exceptions, http, tls
-from mitmproxy.proxy import layer, server_hooks
+from mitmproxy.net.tls import starts_like_tls_record
+from mitmproxy.proxy import layer, layers, server_hooks
+from mitmproxy.proxy.context import Context
+from mitmproxy.proxy.layers import modes
+from mitmproxy.proxy.layers.http import HTTPMode
 
 from npamp_guard.core.memory import Pool
 from npamp_guard.core.messages import Delivery
 from npamp_guard.net.credentials import Credentials
 from npamp_guard.proxy import doorway, flows, ingress
-from npamp_guard.proxy.client_layers import ClientExchange, ClientLink
+from npamp_guard.proxy.flow_layer import USER, FlowLayer
+from npamp_guard.proxy.lean_layer import LeanLayer
+from npamp_guard.proxy.link import ClientExchange, ClientLink
 from npamp_guard.settings.model import Limits
 
 # Eager connections are made before any verdict; a rewritten Host hides what the client sent.
@@ -26,7 +32,7 @@ class Interceptor:
     """If any of these hooks fails, `server_connect` still stands between the app and the network."""
 
     name = "npamp_guard"
-    shown_body_bytes = 0  # of a request, that stay in its flow for other addons
+    shows_flows = False  # whether other addons are to see each request
 
     def __init__(
         self, pipeline: ingress.Handler, credentials: Credentials, limits: Limits, memory: Pool
@@ -48,14 +54,16 @@ class Interceptor:
         await asyncio.sleep(0)
 
     def client_connected(self, client: connection.Client) -> None:
-        self._links[client.id] = ClientLink(client, self.limits, self.memory, self._serve)
+        self._links[client.id] = ClientLink(
+            client, self.limits, self.memory, self._serve, shows_flows=self.shows_flows
+        )
 
     def client_disconnected(self, client: connection.Client) -> None:
         if link := self._links.pop(client.id, None):
             link.disconnected()
 
     def next_layer(self, choice: layer.NextLayer) -> None:
-        self._links[choice.context.client.id].choose_layer(choice)
+        choice.layer = self._layer_for(choice.context, choice.data_client())
         raise exceptions.AddonHalt  # or mitmproxy would choose, and might choose to pass bytes through
 
     def tls_clienthello(self, hello: tls.ClientHelloData) -> None:
@@ -81,11 +89,34 @@ class Interceptor:
             return
         request = flow.request
         if user := link.user or self._user_of(request):
-            flow.metadata[ingress.USER] = user
+            flow.metadata[USER] = user
+
+    def _layer_for(self, context: Context, data: bytes) -> layer.Layer | None:
+        """Only ever TLS or guarded HTTP, to which other bytes are a bad request."""
+        link, top = self._links[context.client.id], context.layers[-1]
+        link.http = None
+        if len(data) < 3:
+            return None  # asked again when more has come
+        if isinstance(top, modes.ReverseProxy):
+            context.server.tls = getattr(context.client.proxy_mode, "scheme", "") == "https"
+        if starts_like_tls_record(data):
+            context.server.tls |= not isinstance(top, modes.HttpProxy | modes.ReverseProxy)
+            return layers.ClientTLSLayer(context)
+        tunnels = [outer for outer in context.layers if isinstance(outer, LeanLayer | FlowLayer)]
+        is_explicit = isinstance(context.layers[0], modes.HttpProxy) and not tunnels
+        mode = HTTPMode.regular if is_explicit else HTTPMode.transparent
+        in_a_flow = any(isinstance(outer, FlowLayer) for outer in tunnels)
+        chosen: FlowLayer | LeanLayer
+        if self.shows_flows or in_a_flow or context.client.alpn == b"h2":
+            chosen = FlowLayer(context, mode, link)
+        else:
+            chosen = LeanLayer(context, mode, link, self.credentials)
+        link.http = chosen
+        return chosen
 
     def _user_of(self, request: http.Request) -> str | None:
         """Takes the header off the request, so that no saved flow holds it."""
         return self.credentials.user_of(request.headers.pop("proxy-authorization", ""))
 
     async def _serve(self, exchange: ClientExchange) -> None:
-        await ingress.serve(self.pipeline, self.credentials, exchange, self.shown_body_bytes)
+        await ingress.serve(self.pipeline, self.credentials, exchange)

@@ -1,6 +1,7 @@
 """Between mitmproxy's flows and the guard's own messages."""
 
 import time
+from collections.abc import Iterable
 
 from mitmproxy import http
 from mitmproxy.net.http.status_codes import RESPONSES
@@ -18,14 +19,12 @@ from npamp_guard.core.messages import (
 from npamp_guard.core.text import printable
 from npamp_guard.net.websocket import HANDSHAKE_FIELDS
 
-BODILESS_STATUSES = (101, 204, 304)
-
-_BLANK_RESPONSE = vars(http.Response(b"HTTP/1.1", 200, b"", http.Headers(), None, None, 0, None).data)
-
 
 def request_in(source: http.Request, body: bytes, *, websocket: bool) -> Request:
     data = source.data
-    headers = end_to_end(data.headers.fields)
+    headers = headers_in(
+        data.headers.fields, body, websocket=websocket, chunked=b"transfer-encoding" in data.headers
+    )
     if data.authority and data.authority.decode("latin-1") != header(headers, b"host"):
         headers = ((b"Host", data.authority), *headers)  # beside another Host, this is refused
     if source.is_http2 and len(crumbs := data.headers.get_all("cookie")) > 1:
@@ -33,18 +32,29 @@ def request_in(source: http.Request, body: bytes, *, websocket: bool) -> Request
             *without(headers, b"cookie"),
             (b"cookie", "; ".join(crumbs).encode(errors="surrogateescape")),
         )
-    if websocket:
-        headers = without(headers, *HANDSHAKE_FIELDS)
     return Request(
         method=data.method.decode("latin-1"),
         scheme=data.scheme.decode("latin-1"),
-        host=data.host,
+        host=ascii_host(data.host),
         port=data.port,
         target=data.path.decode("latin-1"),
-        headers=with_length(headers, body, chunked=b"transfer-encoding" in data.headers),
+        headers=headers,
         body=body,
         websocket=websocket,
     )
+
+
+def headers_in(
+    fields: Iterable[tuple[bytes, bytes]], body: bytes, *, websocket: bool, chunked: bool
+) -> Headers:
+    """Those of a client's fields that go on to the server."""
+    headers = end_to_end(fields)
+    return with_length(without(headers, *HANDSHAKE_FIELDS) if websocket else headers, body, chunked=chunked)
+
+
+def ascii_host(host: str) -> str:
+    """mitmproxy turns a name such as `xn--bcher-kva.example` into Unicode."""
+    return host if host.isascii() else host.encode("idna").decode()
 
 
 def request_out(request: Request) -> http.Request:
@@ -65,18 +75,8 @@ def request_out(request: Request) -> http.Request:
 
 
 def response_out(status: int, headers: Headers, content: bytes | None = None) -> http.Response:
-    """Not by the constructor, whose run-time type checks cost as much as judging the call."""
-    response = object.__new__(http.Response)
-    response.data = object.__new__(http.ResponseData)
-    vars(response.data).update(
-        _BLANK_RESPONSE,
-        status_code=status,
-        reason=RESPONSES.get(status, "").encode(),
-        headers=http.Headers(headers),
-        content=content,
-        timestamp_start=time.time(),
-    )
-    return response
+    reason = RESPONSES.get(status, "").encode()
+    return http.Response(b"HTTP/1.1", status, reason, http.Headers(headers), content, None, time.time(), None)
 
 
 def annotate(flow: http.HTTPFlow, call: Call, verdict: Verdict) -> None:

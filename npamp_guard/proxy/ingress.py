@@ -3,27 +3,24 @@
 import asyncio
 import logging
 import typing
-from functools import partial
 
-from mitmproxy import http
 from wsproto.connection import ConnectionType
 from wsproto.frame_protocol import CloseReason
 from wsproto.utilities import generate_accept_token
 
 from npamp_guard.core.adapter import Unreadable
 from npamp_guard.core.errors import SocketClosed, TransportFailure
-from npamp_guard.core.messages import Delivery, Response, Socket, Stream, header
+from npamp_guard.core.messages import Delivery, Response, Socket
 from npamp_guard.core.streams import start_now
 from npamp_guard.engine.request_state import Show
 from npamp_guard.net.credentials import Credentials
+from npamp_guard.net.response_writer import BODILESS_STATUSES
 from npamp_guard.net.websocket import UPGRADE_FIELDS, FramedSocket
 from npamp_guard.protocols.mcp import oversize
-from npamp_guard.proxy import doorway, flows
-from npamp_guard.proxy.client_layers import ClientExchange
+from npamp_guard.proxy import doorway
+from npamp_guard.proxy.link import ClientExchange
 
 log = logging.getLogger(__name__)
-
-USER = "npamp.user"  # in a flow's metadata: the name that its credentials proved
 
 
 class Handler(typing.Protocol):
@@ -32,23 +29,19 @@ class Handler(typing.Protocol):
     ) -> Response: ...
 
 
-async def serve(
-    pipeline: Handler, credentials: Credentials, exchange: ClientExchange, shown_body_bytes: int
-) -> None:
+async def serve(pipeline: Handler, credentials: Credentials, exchange: ClientExchange) -> None:
     response = None
     try:
         delivery, problem = _delivery_of(exchange, credentials)
-        if len(delivery.request.body) > shown_body_bytes:
-            exchange.flow.request.data.content = None  # a flow lasts as long as its reply, or longer
-        response = await pipeline.handle(delivery, partial(flows.annotate, exchange.flow), problem)
+        response = await pipeline.handle(delivery, exchange.show, problem)
         if response.socket is not None:
             await _relay_socket(exchange, response, response.socket)
         else:
-            await _relay_response(exchange, response)
+            await _relay_response(exchange, delivery.request.method, response)
     except TimeoutError:
         log.warning("A client stopped reading its response, and is dropped (`limits.stalled_seconds`)")
         await exchange.break_off("the client stopped reading")
-        if not exchange.flow.request.is_http2:
+        if not exchange.shares_connection:
             exchange.link.abort()
     except TransportFailure as failure:
         await exchange.break_off(failure.explanation)
@@ -61,17 +54,15 @@ async def serve(
 
 
 def _delivery_of(exchange: ClientExchange, credentials: Credentials) -> tuple[Delivery, Unreadable | None]:
-    flow, link = exchange.flow, exchange.link
-    websocket = flow.request.headers.get("upgrade", "").lower() == "websocket"
-    request = flows.request_in(flow.request, exchange.take_body(), websocket=websocket)
-    user, mode = flow.metadata.get(USER), flow.client_conn.proxy_mode.type_name
+    request, link, user = exchange.take_request(), exchange.link, exchange.user
+    mode = link.client.proxy_mode.type_name
     base = problem = None
     try:
         if user is None and credentials.are_needed_at(link.listener):
             raise doorway.proxy_auth_required()
         if mode == "reverse":
             request, base = doorway.through_reverse(
-                request, link.listener, "https" if flow.client_conn.tls else "http"
+                request, link.listener, "https" if link.client.tls else "http"
             )
         elif mode != "regular":
             request = doorway.by_name(request)
@@ -84,34 +75,21 @@ def _delivery_of(exchange: ClientExchange, credentials: Credentials) -> tuple[De
     return Delivery(request, caller=user, reverse_base=base), problem
 
 
-async def _relay_response(exchange: ClientExchange, response: Response) -> None:
-    request, headers, body = exchange.flow.request, response.headers, response.body
-    if request.data.method == b"HEAD" or response.status in flows.BODILESS_STATUSES:
-        body = b""
-    elif request.is_http11 and not header(headers, b"content-length"):
-        headers += ((b"Transfer-Encoding", b"chunked"),)
-    head = flows.response_out(response.status, headers)
+async def _relay_response(exchange: ClientExchange, method: str, response: Response) -> None:
+    body = b"" if method == "HEAD" or response.status in BODILESS_STATUSES else response.body
     if isinstance(body, bytes):
-        await exchange.respond(head, body)
-    else:
-        await exchange.respond(head, None)
-        await _copy(body, exchange)
-
-
-async def _copy(body: Stream, exchange: ClientExchange) -> None:
+        await exchange.respond(response.status, response.headers, body)
+        return
+    await exchange.respond(response.status, response.headers, None)
     while chunk := await body.read():
-        if exchange.flow.error is not None:  # killed, by an addon or in mitmweb
-            return await exchange.break_off("killed")
         await exchange.write(chunk)
-    return await exchange.end()
+    await exchange.end()
 
 
 async def _relay_socket(exchange: ClientExchange, response: Response, server: Socket) -> None:
-    request: http.Request = exchange.flow.request
-    accept = generate_accept_token(request.headers.get("sec-websocket-key", "").encode("latin-1"))
-    headers = (*UPGRADE_FIELDS, (b"Sec-WebSocket-Accept", accept), *response.headers)
+    accept = generate_accept_token(exchange.header(b"sec-websocket-key"))
     incoming = exchange.upgrade()
-    await exchange.respond(flows.response_out(101, headers), b"")
+    await exchange.respond(101, (*UPGRADE_FIELDS, (b"Sec-WebSocket-Accept", accept), *response.headers), b"")
     app = FramedSocket(
         ConnectionType.SERVER, incoming, exchange.write, exchange.link.limits.body_bytes, exchange.link.memory
     )

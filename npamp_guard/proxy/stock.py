@@ -21,7 +21,6 @@ from npamp_guard.net.credentials import Credentials
 from npamp_guard.protocols.reader import Recogniser
 from npamp_guard.proxy import launcher, stock_listeners
 from npamp_guard.proxy.addon import REQUIRED_OPTIONS, Interceptor
-from npamp_guard.proxy.limits import SHOWN_BODY_BYTES
 from npamp_guard.settings.model import Limits, Settings
 from npamp_guard.settings.values import Address
 
@@ -68,7 +67,7 @@ class Script:
 class _StockGuard(Interceptor):
     """Refuses every call, and says why, for as long as its policy or configuration will not load."""
 
-    shown_body_bytes = SHOWN_BODY_BYTES
+    shows_flows = True
 
     def __init__(self, assembly: Assembly) -> None:
         limits = Limits()

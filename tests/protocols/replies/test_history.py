@@ -43,7 +43,7 @@ def test_the_name_comes_back_and_the_result_is_the_reason():
     sibling = [asked("Read", "b"), answer("text", "b")]
     document = {"model": "m", "messages": [asked("policy_denied__Shell"), answer(NOT_FOUND), *sibling]}
     before = copy.deepcopy(document)
-    assert answered_ids(openai_api.CHAT, document) == ["a", "b"]
+    assert answered_ids(openai_api.CHAT, document) == ["a", "b", "policy_denied__Shell"]
     amended = amend(openai_api.CHAT, document, DENIALS)
     assert amended == {"model": "m", "messages": [asked("Shell"), answer(WHY), *sibling]}
     assert document == before
@@ -76,7 +76,7 @@ async def test_a_legacy_function_call_is_known_by_its_name():
     await gate_for(openai_api.CHAT, judge := Judge("Shell"), LIMIT).whole(reply)
     denials = {judge.asked[0].id: Denial("Shell", WHY)}
     document = {"messages": turn("policy_denied__Shell", "no such function")}
-    assert answered_ids(openai_api.CHAT, document) == list(denials)
+    assert answered_ids(openai_api.CHAT, document) == [*denials, "policy_denied__Shell"]
     assert amend(openai_api.CHAT, document, denials) == {"messages": turn("Shell", WHY)}
     assert amend(openai_api.CHAT, {"messages": turn("Shell", "text")}, denials) is None
 
@@ -133,7 +133,7 @@ def test_a_function_named_like_a_built_in_call_stays_a_function():
 @pytest.mark.parametrize("key", ["toolCalls", "tool_calls"])
 def test_an_agui_call_that_the_client_left_unanswered_gets_a_result(key):
     document = {"messages": [asked("policy_denied__Shell", key=key), {"role": "user", "content": "go on"}]}
-    assert answered_ids(AGUI_RUN, document) == ["a"]
+    assert answered_ids(AGUI_RUN, document) == ["a", "policy_denied__Shell"]
     call, result, _ = amend(AGUI_RUN, document, DENIALS)["messages"]
     assert call == asked("Shell", key=key)
     assert result.items() >= answer(WHY, key="toolCallId").items()

@@ -7,8 +7,8 @@ from mitmproxy.proxy import commands, events, layer
 from mitmproxy.proxy.context import Context
 from mitmproxy.proxy.layers import http as core
 
-from npamp_guard.core.memory import SMALL_BYTES, Pool
-from npamp_guard.net.upload import Upload
+from npamp_guard.core.memory import Pool
+from npamp_guard.net.upload import Upload, is_small
 from npamp_guard.proxy.limits import HTTP2_NUDGE_SECONDS, HTTP2_NUDGES, HTTP2_WINDOW_BYTES
 from npamp_guard.proxy.pacing import PausableH2Connection, PausableReader
 
@@ -61,8 +61,7 @@ class GuardStream(core.HttpStream):
     def _expect_body(self, head: core.RequestHeaders) -> None:
         client, length = self._client, head.request.headers.get("content-length", "")
         declared = int(length) if length.isdecimal() and len(length) < 100 else None
-        is_small = declared is not None and declared <= min(SMALL_BYTES, client.body_bytes)
-        if is_small or head.request.data.method == b"CONNECT":
+        if is_small(declared, client.body_bytes) or head.request.data.method == b"CONNECT":
             return
         self._arriving = True
         self.upload = Upload(
