@@ -63,15 +63,18 @@ class Connection:
         self._socket.sendall(head + bytes(4) + data)  # a mask protects caches on the way, and there are none
 
     def messages(self) -> Iterator[bytes]:
-        """Until their end or the connection's. The guard sends no ping, and each message as one frame."""
+        """Until their end or the connection's. The guard sends no ping, and a large message in fragments."""
+        fragments: list[bytes] = []
         while len(head := self._reader.read(2)) == 2 and head[0] != _FINAL | _CLOSE:
             size = head[1]
             if size in _LENGTH_BYTES:
                 size = int.from_bytes(self._reader.read(_LENGTH_BYTES[size]), "big")
-            data = self._reader.read(size)
+            fragments.append(data := self._reader.read(size))
             if not data or len(data) < size:
                 return
-            yield data
+            if head[0] & _FINAL:
+                yield b"".join(fragments)
+                fragments.clear()
 
     def close(self) -> None:
         with contextlib.suppress(OSError):

@@ -111,7 +111,7 @@ class RequestParser:
 
     def _read_head(self, raw: bytearray) -> RequestHead:
         message, offers_upgrade = _Message(), False
-        llhttp = httptools.HttpRequestParser(message)  # type: ignore[arg-type]  # callbacks are optional
+        llhttp = httptools.HttpRequestParser(message)
         try:
             llhttp.feed_data(raw)
         except httptools.HttpParserUpgrade:

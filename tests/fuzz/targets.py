@@ -1,4 +1,4 @@
-"""Fuzz targets for everything that parses a peer's bytes. With atheris installed:
+"""Fuzz targets for everything that parses others' bytes. With atheris installed:
 
     python -m tests.fuzz.targets NAME CORPUS_FOLDER -max_total_time=120
 
@@ -20,6 +20,7 @@ from npamp_guard.npamp.schedule import Role
 from npamp_guard.npamp.suites import GENERATIONS
 from npamp_guard.tunnel.link import framing, messages
 from npamp_guard.tunnel.link.link import Assembler
+from tests.fuzz import streams
 from tests.npamp.scripted import Dialogue, handshake
 
 BASE_MEMORY, MEMORY_PER_OCTET = 256 << 10, 300
@@ -129,6 +130,8 @@ TARGETS = {
     "cbor": (fuzz_cbor, cbor_seeds),
     "envelope": (fuzz_envelope, envelope_seeds),
     "link": (fuzz_link, link_seeds),
+    "requests": (streams.fuzz_requests, streams.request_seeds),
+    "model-stream": (streams.fuzz_model_stream, streams.model_stream_seeds),
 }
 
 
