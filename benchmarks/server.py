@@ -11,6 +11,7 @@ CHUNK = (
     b'data: {"id":"c","object":"chat.completion.chunk","choices":[{"index":0,"delta":{"content":"a"}}]}\n\n'
 )
 LAST = b'data: {"id":"c","choices":[{"index":0,"delta":{},"finish_reason":"stop"}]}\n\ndata: [DONE]\n\n'
+TOKEN_SECONDS = 0.05
 STREAM_HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: %b\r\ntransfer-encoding: chunked\r\n\r\n"
 
 
@@ -56,7 +57,10 @@ class Connection(asyncio.Protocol):
                 self.stream(b"application/octet-stream", bytes(1 << 16), int(count))
             )
         else:
-            self.task = asyncio.create_task(self.stream(b"text/event-stream", CHUNK, int(count), LAST))
+            pause = TOKEN_SECONDS if what.startswith("paced") else 0
+            self.task = asyncio.create_task(
+                self.stream(b"text/event-stream", CHUNK, int(count), LAST, pause=pause)
+            )
 
     def answer_mcp(self, tools: int) -> None:
         request = json.loads(b"".join(self.body) or b"{}")
@@ -84,11 +88,13 @@ class Connection(asyncio.Protocol):
         self.task = asyncio.create_task(self.stream(kind, b"word " * 10_000, padding // 50_000, last, first))
 
     async def stream(
-        self, kind: bytes, piece: bytes, count: int, last: bytes = b"\n", first: bytes = b""
+        self, kind: bytes, piece: bytes, count: int, last: bytes = b"\n", first: bytes = b"", pause: float = 0
     ) -> None:
         self.transport.write(STREAM_HEAD % kind)
         for data in filter(None, (first, *[piece] * count, last)):
             await self.writable.wait()
+            if pause:
+                await asyncio.sleep(pause)
             if self.transport.is_closing():
                 return
             self.transport.write(b"%x\r\n%b\r\n" % (len(data), data))

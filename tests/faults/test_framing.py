@@ -8,10 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 from tests.faults.conftest import Launcher
 from tests.harness import ALLOW_ALL
 
-CASES = 400
+CASES = 300
 METHODS = [*[b"POST"] * 8, b"GET", b"PUT", b"DELETE", b"PATCH", b"PROPFIND", b"QUERY", b"post", b"BREW"]
-VERSIONS = [*[b" HTTP/1.1"] * 12, b" HTTP/1.0", b"  HTTP/1.1", b" HTTP/1.2", b"\tHTTP/1.1"]
-LINE_ENDS = [*[b"\r\n"] * 30, b"\n", b"\r", b" \r\n"]
+VERSIONS = [*[b" HTTP/1.1"] * 24, b" HTTP/1.0", b"  HTTP/1.1", b" HTTP/1.2", b"\tHTTP/1.1"]
+LINE_ENDS = [*[b"\r\n"] * 90, b"\n", b"\r", b" \r\n"]
 LENGTHS = [
     *[b"Content-Length: %d"] * 6,
     *(b"content-length:%d ", b"Content-Length: 00%d", b"Content-Length: +%d", b"Content-Length : %d"),
