@@ -1,7 +1,10 @@
 resources: [kubernetes/app.yaml, kubernetes/egress.yaml, kubernetes/network-policy.yaml]
 configMapGenerator:
-  - {name: ingress, files: [guard.yaml=ingress.yaml, WARD.md]}
-  - {name: egress, files: [guard.yaml=egress.yaml, WARD.md]}
+  - name: guard-config
+    files: [config/ingress.yaml, config/egress.yaml, config/WARD.md]
+    # Under a fixed name, an edit reaches the running pods, and the guards reload it. No pod is replaced.
+    options: {disableNameSuffixHash: true}
+  - {name: app-env, envs: [app.env]}
 secretGenerator:
   - {name: ingress, files: [identity.pem=ingress.pem]}
   - {name: egress, files: [identity.pem=egress.pem]}

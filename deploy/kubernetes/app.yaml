@@ -3,20 +3,23 @@ apiVersion: apps/v1
 kind: Deployment
 metadata: {name: app}
 spec:
+  strategy: {type: Recreate}   # one pod at a time can have the claim; for more, keep the state in Redis
   selector: {matchLabels: {app: app}}
   template:
     metadata: {labels: {app: app}}
     spec:
       automountServiceAccountToken: false
-      securityContext: {fsGroup: 10001}
+      securityContext: {fsGroup: 10001, fsGroupChangePolicy: OnRootMismatch}
+      terminationGracePeriodSeconds: 60
       initContainers:
         - name: guard
           image: npamp-guard
+          args: [serve, -c, /etc/npamp-guard/ingress.yaml]
           restartPolicy: Always
           startupProbe: {httpGet: {path: /readyz, port: 9090}, periodSeconds: 1, failureThreshold: 120}
-          readinessProbe: {httpGet: {path: /readyz, port: 9090}}
-          livenessProbe: {httpGet: {path: /healthz, port: 9090}}
-          resources: {requests: {memory: 256Mi}}
+          readinessProbe: {httpGet: {path: /readyz, port: 9090}, timeoutSeconds: 5}
+          livenessProbe: {httpGet: {path: /healthz, port: 9090}, timeoutSeconds: 5}
+          resources: {requests: {cpu: 250m, memory: 1Gi}, limits: {memory: 1Gi}}
           securityContext:
             runAsNonRoot: true
             readOnlyRootFilesystem: true
@@ -27,19 +30,24 @@ spec:
             - {name: key, mountPath: /run/secrets/guard}
             - {name: state, mountPath: /var/lib/npamp-guard}
             - {name: tmp, mountPath: /tmp}
+            - {name: guard-ca, mountPath: /run/guard-ca}
       containers:
         - name: app
           image: your-app
-          env:
-            - {name: http_proxy, value: "http://127.0.0.1:8080"}
-            - {name: https_proxy, value: "http://127.0.0.1:8080"}
-            - {name: HTTP_PROXY, value: "http://127.0.0.1:8080"}
-            - {name: HTTPS_PROXY, value: "http://127.0.0.1:8080"}
-            - {name: SSL_CERT_FILE, value: /etc/guard-ca.pem}
+          envFrom: [{configMapRef: {name: app-env}}]
           volumeMounts:   # the certificate alone, not its key
-            - {name: state, mountPath: /etc/guard-ca.pem, subPath: mitmproxy-ca-cert.pem, readOnly: true}
+            - {name: guard-ca, mountPath: /run/guard-ca, readOnly: true}
       volumes:
-        - {name: config, configMap: {name: ingress}}
+        - {name: config, configMap: {name: guard-config}}
         - {name: key, secret: {secretName: ingress}}
-        - {name: state, emptyDir: {}}   # holds the audit log: use a claim to keep it
+        - {name: state, persistentVolumeClaim: {claimName: ingress-state}}
         - {name: tmp, emptyDir: {}}
+        - {name: guard-ca, emptyDir: {}}
+---
+# Pins, budgets and the audit log, which must outlive the pod.
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata: {name: ingress-state}
+spec:
+  accessModes: [ReadWriteOnce]
+  resources: {requests: {storage: 10Gi}}

@@ -73,6 +73,10 @@ def _require_usable(config: Path, settings: Settings) -> None:
             raise InputError(f"{config}: `{key}`: {error}") from None
     if settings.identity:
         load_identity(settings.identity)
+    if settings.users.issuers:
+        from npamp_guard.service.issuers import require_usable_key_files  # loads PyJWT
+
+        require_usable_key_files(settings)
 
 
 def _gaps(policy: Policy, settings: Settings) -> Iterator[str]:

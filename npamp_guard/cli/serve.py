@@ -10,6 +10,7 @@ import typer
 from npamp_guard.cli import guard_options as options
 from npamp_guard.cli.tally import print_decision
 from npamp_guard.net.credentials import Credentials
+from npamp_guard.net.trust import export_ca
 from npamp_guard.policy import PolicyFile
 from npamp_guard.proxy import launcher
 from npamp_guard.service import embedded, workers
@@ -71,6 +72,8 @@ async def _serve(
         if verbose:
             services.evidence.subscribe(print_decision)
         launcher.embed(settings.folder)
+        if settings.ingress and settings.ingress.export_ca:
+            export_ca(settings.folder, settings.ingress.export_ca)
         async with (
             open_guard(services, peers, siblings=siblings) as guard,
             embedded.listening(guard, credentials, reuse_port=siblings is not None),

@@ -33,6 +33,17 @@ def write_bundle(path: Path, *extra: Path) -> Path:
     return path
 
 
+def export_ca(folder: Path, target: Path) -> None:
+    """Copies the interception CA's certificate to where an app can read it, and not the key beside it."""
+    draft = target.with_name(f".{target.name}.{os.getpid()}")
+    try:
+        draft.write_bytes((folder / CA_CERTIFICATE).read_bytes())
+        draft.chmod(0o644)
+        draft.replace(target)
+    except OSError as error:
+        raise InputError(f"cannot write {target} (`ingress.export_ca`): {error.strerror}") from None
+
+
 def client_context(bundle: Path, *extra: Path) -> ssl.SSLContext:
     """Verifies servers against the usual roots and `extra`, which are written to `bundle`."""
     context = ssl.create_default_context(

@@ -77,6 +77,7 @@ class Ingress(Section):
     transparent: Listen | None = None
     clients: tuple[Client, ...] = ()
     peers: DialledPeers = ()
+    export_ca: FilePath | None = None  # `serve` copies the CA's certificate there, for the app to trust
 
     @model_validator(mode="after")
     def _strangers_need_credentials(self) -> Self:
