@@ -5,7 +5,6 @@ import logging
 from collections.abc import Coroutine, Hashable
 from typing import Any
 
-from npamp_guard.core.errors import CutShort, Refused, TransportFailure
 from npamp_guard.core.memory import Pool, Reservation
 from npamp_guard.settings.model import Limits
 
@@ -61,11 +60,3 @@ class Workload:
     async def finished(self) -> None:
         if self._tasks:
             await asyncio.wait(self._tasks.values())
-
-
-def as_failure(error: Exception) -> Refused | TransportFailure:
-    """A fault of our own ends the one exchange, and nothing says that its server did not act."""
-    if isinstance(error, Refused | TransportFailure):
-        return error
-    log.error("an exchange failed on the egress", exc_info=error)
-    return CutShort(f"the egress failed with {type(error).__name__}")

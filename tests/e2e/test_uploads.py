@@ -1,10 +1,12 @@
 """Files on their way out, under the default policy, which scans them for credentials."""
 
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from npamp_guard.policy import shipped_policy
+from tests.harness.policies import effects
 
 TOKEN = b"ghp_" + b"a1B2" * 9
 
@@ -62,3 +64,24 @@ def test_a_token_request_carries_its_own_secret_and_no_other(pair, lab):
     assert [seen.body for seen in server.requests] == [
         b"grant_type=client_credentials&client_secret=Qx8ab12cd34ef"
     ]
+
+
+@pytest.mark.parametrize("kind", ["guard", "pair"])
+def test_more_uploads_than_the_memory_holds_take_turns_and_all_arrive(lab, kind):
+    server, body = lab.raw(), b"The quick fox. " * 200_000
+    through = getattr(lab, kind)(limits={"memory_bytes": "16MiB"})
+    with through.client() as client, ThreadPoolExecutor(12) as pool:
+        replies = pool.map(lambda _: client.put(f"{server.origin}/file", content=body), range(12))
+        assert [reply.status_code for reply in replies] == [200] * 12
+    assert [seen.body == body for seen in server.requests] == [True] * 12
+
+
+def test_a_call_that_finds_no_memory_is_never_sent_and_may_be_retried(lab):
+    server, body = lab.raw(), b"The quick fox. " * 200_000
+    policy = effects(idempotent_write="require_approval")  # a held call keeps its body
+    guard = lab.guard(policy, limits={"memory_bytes": "16MiB", "request_seconds": 0.5, "approval_seconds": 2})
+    with guard.client() as client, ThreadPoolExecutor(8) as pool:
+        replies = list(pool.map(lambda _: client.put(f"{server.origin}/file", content=body), range(8)))
+        assert server.requests == [] and client.get(server.origin).status_code == 200
+    busy = [reply for reply in replies if "guard.memory" in reply.text]
+    assert busy and all((reply.status_code, reply.headers["retry-after"]) == (503, "1") for reply in busy)

@@ -5,6 +5,7 @@ import gzip
 import resource
 import signal
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -153,6 +154,21 @@ def test_sigterm_lets_a_call_in_flight_finish(pair, witness, background, side):
     assert outcome.result() is None and guard.process.wait(PATIENCE) == 0
     guard.start()
     assert_back_in_service(witness, pair)
+
+
+def test_a_call_on_an_open_connection_after_sigterm_is_answered_or_never_sent(launcher, witness):
+    guard, answered = launcher.guard(), 0
+    witness.on_call = lambda exchange: (
+        time.sleep(0.15),
+        witness.succeed(exchange),
+    )  # so that it could be cut
+    with guard.client() as client, contextlib.suppress(httpx.TransportError):
+        for number in range(100):
+            if number == 1:
+                guard.process.send_signal(signal.SIGTERM)
+                time.sleep(0.05)
+            answered += "Refused by" not in client.post(witness.url, **tool_call("write")).text
+    assert guard.process.wait(PATIENCE) == 0 and len(witness.arrived) == answered
 
 
 def test_a_reply_that_is_a_bomb_is_withheld(pair, witness):

@@ -88,3 +88,10 @@ async def test_a_waiver_lets_a_server_reword_its_tools_and_nothing_more(guard, w
         await g.app_sends(rpc("tools/list"))
     await g.app_sends(call("read"))
     assert ("tools/call" in g.server.methods) == runs
+
+
+async def test_a_refusal_names_the_hint_that_is_missing(guard):
+    g = await guard(DEFAULT)
+    g.server.tools = [listed("sync", destructiveHint=False)]
+    assert "gives no `readOnlyHint`" in json.dumps(await g.app_sends(call("sync")))
+    assert "tools/call" not in g.server.methods

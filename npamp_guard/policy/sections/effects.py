@@ -25,7 +25,7 @@ from npamp_guard.policy.sections.rulings import DECISIONS, Ruling
 from npamp_guard.policy.suggestions import suggest_effect
 
 _WHY_DESTRUCTIVE = {
-    EffectSource.UNANNOTATED: ", because its server gives no hints for it",
+    EffectSource.UNANNOTATED: ", because its server gives no `readOnlyHint` for it",
     EffectSource.UNLISTED: ", because it is in no tool list and has no label",
     EffectSource.LOOKALIKE: ", because it is not MAF's tool of that name and has no label",
     EffectSource.CHANGED: ", because it has changed since it was first seen",

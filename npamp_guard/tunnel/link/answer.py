@@ -2,7 +2,7 @@
 
 import itertools
 
-from npamp_guard.core.errors import CutShort, NotDelivered, Refused, TransportFailure
+from npamp_guard.core.errors import CutShort, NotDelivered, Refused, TransportFailure, as_failure
 from npamp_guard.core.memory import Pool
 from npamp_guard.core.messages import Delivery, Hop, Request, Response, Socket, media_type
 from npamp_guard.formats.sse import MEDIA_TYPE as EVENT_STREAM
@@ -23,7 +23,6 @@ from npamp_guard.tunnel.link.messages import Body, End, Failure, Head, Refusal
 from npamp_guard.tunnel.link.sockets import INTERNAL_ERROR, LinkedSocket, join
 from npamp_guard.tunnel.replies import HttpReply, OpaqueReply, StreamReply, from_server
 from npamp_guard.tunnel.sessions import Recent, Session, announced_session, session_of
-from npamp_guard.tunnel.workload import as_failure
 
 _BYTE_CLASSES: dict[int, type[HttpReply] | type[OpaqueReply]] = {
     ProtocolId.HTTP: HttpReply,
@@ -75,7 +74,7 @@ class Answer:
         except Malformed as error:
             self.fail(CutShort(f"the server's response cannot be carried: {error}"))
         except Exception as error:
-            self.fail(as_failure(error))
+            self.fail(error if isinstance(error, Refused) else as_failure(error))
 
     def fail(self, failure: Refused | TransportFailure, code: Code = Code.NOT_DELIVERED) -> None:
         self._link.room.forget(self._exchange)

@@ -5,7 +5,7 @@ from contextlib import closing
 from functools import partial
 
 from npamp_guard.core.calls import A2A_1_0_NAMES, Protocol
-from npamp_guard.core.errors import CutShort, NotDelivered, Refused
+from npamp_guard.core.errors import CutShort, NotDelivered, Refused, as_failure
 from npamp_guard.core.memory import NoMemory
 from npamp_guard.core.messages import Delivery, Headers, Hop, Request, Response
 from npamp_guard.npamp.bridge import http, jsonrpc, opaque, stream
@@ -22,7 +22,7 @@ from npamp_guard.tunnel.replies import HttpReply, OpaqueReply, StreamReply
 from npamp_guard.tunnel.standard.backends import BACKEND_KEYS, JSON_OR_EVENTS, Destination
 from npamp_guard.tunnel.standard.mcp_backend import McpBackend
 from npamp_guard.tunnel.standard.turn import Turn
-from npamp_guard.tunnel.workload import Workload, as_failure
+from npamp_guard.tunnel.workload import Workload
 
 type Work = Callable[[Turn], Awaitable[None]]
 
@@ -217,6 +217,6 @@ async def _run(work: Work, turn: Turn) -> None:
     except Malformed as error:
         turn.fail(CutShort(f"the exchange cannot be carried: {error}"))
     except Exception as error:
-        turn.fail(as_failure(error))
+        turn.fail(error if isinstance(error, Refused) else as_failure(error))
     finally:
         turn.reservation.release()

@@ -1,0 +1,49 @@
+"""The memory budget: who waits, who never does, and that everyone is served in the end."""
+
+import asyncio
+import random
+
+import pytest
+
+from npamp_guard.core.memory import SMALL_BYTES, MemoryBudget, NoMemory
+
+MB = 1 << 20
+
+
+async def test_a_body_waits_for_room_and_a_smaller_one_goes_past_it():
+    pool = MemoryBudget(96 * MB, patience=30).buffers()
+    first, overdrawn, late = (pool.reserve() for _ in range(3))
+    assert first.try_grow(20 * MB) and overdrawn.try_grow(20 * MB)
+    waiting = asyncio.create_task(late.grow(20 * MB))
+    await asyncio.sleep(0)
+    assert not waiting.done() and pool.reserve().try_grow(MB) and pool.reserve().try_grow(SMALL_BYTES)
+    first.release()
+    await waiting
+    assert late.size == 20 * MB
+
+
+async def test_a_queue_that_does_not_move_ends_in_a_refusal_that_says_to_retry():
+    pool = MemoryBudget(96 * MB, patience=0.01).buffers()
+    assert pool.reserve().try_grow(20 * MB) and pool.reserve().try_grow(20 * MB)
+    with pytest.raises(NoMemory) as refusal:
+        await pool.reserve().grow(20 * MB)
+    assert refusal.value.verdict.rule == "guard.memory" and "Try again" in refusal.value.verdict.remedy
+
+
+@pytest.mark.parametrize("seed", range(5))
+async def test_bodies_that_arrive_together_in_pieces_all_finish_within_the_budget(seed):
+    chance, budget, largest = random.Random(seed), MemoryBudget(64 * MB, patience=30), 16 * MB
+    pool, peaks = budget.buffers(), []
+
+    async def call(size):
+        with pool.reserve() as body, budget.parsed.reserve() as parsed:
+            while body.size < size:
+                await body.grow(min(size, body.size + chance.randint(MB, 4 * MB)))
+                peaks.append(budget.used)
+                await asyncio.sleep(0)
+            await parsed.grow(2 * size)
+            peaks.append(budget.used)
+            await asyncio.sleep(0)
+
+    await asyncio.gather(*(call(chance.randint(MB, largest)) for _ in range(60)))
+    assert budget.used == 0 and max(peaks) <= budget.total + largest
