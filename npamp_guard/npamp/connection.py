@@ -113,7 +113,7 @@ class Connection:
     def probe(self) -> None:
         """Asks for a sign of life, which `counters.probes_answered` records.
 
-        Upstream's SDK closes on PING as it does on FLOW_UPDATE, but every peer must answer a key update.
+        Upstream's SDK answers no PING, but every peer must answer a key update.
         """
         self._send_on(CONTROL, FrameType.PING if self._flow.active else FrameType.KEY_UPDATE)
 

@@ -7,7 +7,7 @@ from npamp_guard.npamp.limits import INITIAL_WINDOW, RECEIVE_WINDOW
 class Flow:
     """Counts payload octets, with their tags, on every channel but Control.
 
-    Upstream's SDK ignores the limit and closes on FLOW_UPDATE, so nothing is held back or granted unless the
+    Upstream's SDK ignores the limit and sends no FLOW_UPDATE, so nothing is held back or granted unless the
     peer is known to take part: from our settings, or because it has sent a FLOW_UPDATE itself.
     """
 

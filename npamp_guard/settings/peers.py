@@ -34,7 +34,7 @@ class Peer(Section):
     kind: Literal["guard", "standard"] = "guard"
     carries: tuple[Experiment, ...] = ()  # the agreement that NPAMP-REG §7.1 asks for
     protocol_id_octets: Literal[1, 2] = 1
-    # Both are on toward a guard and off toward a standard peer, because upstream's SDK closes on them.
+    # Both are on toward a guard and off toward a standard peer, which may not expect them.
     flow_control: bool | None = None
     keepalive_seconds: NonNegativeFloat | None = None  # 0 is off
 
