@@ -63,7 +63,11 @@ class Connection(asyncio.Protocol):
             )
 
     def answer_mcp(self, tools: int) -> None:
-        request = json.loads(b"".join(self.body) or b"{}")
+        body = b"".join(self.body)
+        # To parse large arguments would keep every other call waiting.
+        if len(body) > 1 << 20 and (arguments := body.find(b',"arguments"', 0, 200)) > 0:
+            body = body[:arguments] + b"}}"
+        request = json.loads(body or b"{}")
         if "id" not in request:
             status = b"202 Accepted" if request else b"405 Method Not Allowed"
             self.transport.write(b"HTTP/1.1 %b\r\ncontent-length: 0\r\n\r\n" % status)

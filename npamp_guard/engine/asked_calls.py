@@ -44,10 +44,10 @@ class AskedCalls:
         """For one call to a server. A second, identical call finds nothing."""
         if call.provenance is not None:
             note = json.dumps([call_id, recorded.as_note(call.provenance, call.arguments)])
-            await self._store.push(self._queue(call), note, ASKED_SECONDS)
+            await self._store.push(self._queue(call, fingerprint_of(call)), note, ASKED_SECONDS)
 
-    async def take(self, call: Call) -> AskedCall:
-        queue = self._queue(call)
+    async def take(self, call: Call, fingerprint: str) -> AskedCall:
+        queue = self._queue(call, fingerprint)
         note = await self._store.pop(queue)
         call_id, facts = json.loads(note) if note else ("", None)
         provenance = recorded.from_note(facts) if facts else no_history()
@@ -64,5 +64,5 @@ class AskedCalls:
         which = key(tool, call_id) if call_id else key(tool, "", self._judge.session_of(call))
         return key("marked", self._judge.side, hashlib.sha256(which.encode()).hexdigest())
 
-    def _queue(self, call: Call) -> str:
-        return key("asked", self._judge.side, self._judge.session_of(call), fingerprint_of(call))
+    def _queue(self, call: Call, fingerprint: str) -> str:
+        return key("asked", self._judge.side, self._judge.session_of(call), fingerprint)

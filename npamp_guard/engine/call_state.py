@@ -44,7 +44,7 @@ class CallState:
     phase: Phase = Phase.JUDGING
     rewrites: list[str] = field(default_factory=list)
     receipt: Receipt | None = None  # what it has been counted in and who approved it, once either matters
-    _fingerprint: str = ""
+    known_fingerprint: str = ""
 
     @property
     def stops(self) -> bool:
@@ -60,8 +60,8 @@ class CallState:
 
     @property
     def fingerprint(self) -> str:
-        self._fingerprint = self._fingerprint or fingerprint_of(self.call)
-        return self._fingerprint
+        self.known_fingerprint = self.known_fingerprint or fingerprint_of(self.call)
+        return self.known_fingerprint
 
     def advance(self, phase: Phase) -> None:
         if phase not in TRANSITIONS[self.phase]:
@@ -79,5 +79,5 @@ class CallState:
 
     def drop_body(self) -> None:
         if self.receipt is not None:
-            self._fingerprint = self.fingerprint  # the call may be seen again
+            self.known_fingerprint = self.fingerprint  # the call may be seen again
         self.call = self.call.without_body()

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from npamp_guard.core.adapter import NotListed, ParsedRequest, Unreadable
-from npamp_guard.core.calls import REFERRED, Call, EffectSource, denial
+from npamp_guard.core.calls import REFERRED, Call, EffectSource, TraceFacts, denial
 from npamp_guard.core.memory import SMALL_BYTES
 from npamp_guard.core.messages import Hop
 from npamp_guard.core.offload import LARGE_BYTES, off_loop
@@ -16,6 +16,7 @@ from npamp_guard.engine.call_state import CallState
 from npamp_guard.engine.conversations import Conversations
 from npamp_guard.engine.judge import FirstVerdict, Judge, fault
 from npamp_guard.engine.labels import ToolLabels, a_listing_could_help
+from npamp_guard.engine.receipts import fingerprint_of
 from npamp_guard.engine.request_state import RequestState
 from npamp_guard.engine.tool_calls import Sighting, ToolCalls
 from npamp_guard.engine.trace_context import trace_context_of
@@ -24,6 +25,8 @@ from npamp_guard.engine.users import Users
 
 class _Described(NamedTuple):
     call: Call
+    facts: TraceFacts
+    fingerprint: str = ""
     sighting: Sighting | None = None
     asked: AskedCall | None = None
 
@@ -61,7 +64,7 @@ class Intake:
                 await self._tool_calls.offered(parsed.prompt, parsed.calls[0])
         except Exception as error:
             request.parsed = parsed or request.reader.unread(request.delivery)
-            calls = list(map(_Described, request.parsed.calls))
+            calls = [_Described(call, request.exchange.trace_facts(call)) for call in request.parsed.calls]
             if isinstance(error, Unreadable):
                 objection, is_final, request.exchange.errors = (
                     error.verdict,
@@ -99,34 +102,37 @@ class Intake:
         return parsed
 
     async def _describe(self, call: Call, request: RequestState) -> _Described:
-        call = await self._users.identify(call, request.delivery, request.exchange.trace_facts(call))
+        facts = request.exchange.trace_facts(call)
+        fingerprint = "" if call.tool is None else await off_loop(call.size, fingerprint_of, call)
+        call = await self._users.identify(call, request.delivery, facts, fingerprint)
         if (prompt := request.parsed.prompt) is not None and self._judge.follows_conversations:
             request.conversation = await self._conversations.follow(prompt, call)
             if self._judge.policy.asks_about_provenance(call):
                 call = replace(call, provenance=await request.conversation.provenance())
         if (server := request.exchange.tool_server) is None or call.tool is None:
-            return _Described(call)
+            return _Described(call, facts, fingerprint)
         sighting, asked = None, None
         if call.size <= LARGE_BYTES:  # no model writes more than that
-            sighting = await self._tool_calls.sighting_of(call)
+            sighting = await self._tool_calls.sighting_of(call, fingerprint)
             if self._judge.follows_conversations:
-                asked = await self._conversations.asked_calls.take(call)
+                asked = await self._conversations.asked_calls.take(call, fingerprint)
                 call = replace(call, provenance=asked.provenance)
         if sighting is not None and sighting.name != call.tool:
             call = replace(call, offered_as=sighting.name)
         labelled = await self._labels.label(call, server.url)
         if labelled is call and await off_loop(call.size, a_listing_could_help, self._judge.policy, call):
             labelled = await self.label_from_server(call, request)
-        return _Described(labelled, sighting, asked)
+        return _Described(labelled, facts, fingerprint, sighting, asked)
 
     def _open_call(self, described: _Described, request: RequestState, first: FirstVerdict) -> CallState:
-        call, sighting, asked = described
-        facts, cause = request.exchange.trace_facts(call), request.cause
+        call, facts, fingerprint, sighting, asked = described
+        cause = request.cause
         if sighting is not None and sighting.span is not None:
             facts, cause = replace(facts, asked_in=sighting.span.span_id), sighting.span
         if (prompt := request.parsed.prompt) is not None:
             facts = replace(facts, answers=_newly_answered(prompt))
         state = self._judge.open(call, trace_context_of(request.delivery, facts, cause), first)
+        state.known_fingerprint = fingerprint
         if sighting is not None:
             request.sightings[state] = sighting
         if asked is not None:

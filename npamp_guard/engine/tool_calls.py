@@ -12,7 +12,6 @@ from npamp_guard.engine.call_state import CallState
 from npamp_guard.engine.conversations import Conversation
 from npamp_guard.engine.judge import Judge
 from npamp_guard.engine.offers import Offers
-from npamp_guard.engine.receipts import fingerprint_of
 from npamp_guard.engine.stored_replies import StoredReplies
 from npamp_guard.engine.trace_context import TraceContext
 from npamp_guard.engine.users import Users
@@ -75,14 +74,16 @@ class ToolCalls:
             await self._users.expect_repeat(state)
             await self._judge.issue_receipt(state, state.side)
             sighting = json.dumps([asked.id, asked.name, state.recorder.context.traceparent])
-            await self._store.put_note(self._sighting_key(call), sighting, SIGHTING_SECONDS)
+            await self._store.put_note(
+                self._sighting_key(call, state.fingerprint), sighting, SIGHTING_SECONDS
+            )
         return refusal
 
     async def offered(self, prompt: Prompt, turn: Call) -> None:
         await self._offers.remember(prompt.tools, turn)
 
-    async def sighting_of(self, call: Call) -> Sighting | None:
-        (stored,) = await self._store.get_notes([self._sighting_key(call)])
+    async def sighting_of(self, call: Call, fingerprint: str) -> Sighting | None:
+        (stored,) = await self._store.get_notes([self._sighting_key(call, fingerprint)])
         if not stored:
             return None
         call_id, name, traceparent = json.loads(stored)
@@ -110,5 +111,5 @@ class ToolCalls:
     def _reason_key(self, session: str, call_id: str) -> str:
         return key("reason", self._judge.side, session, hashlib.sha256(key(call_id).encode()).hexdigest())
 
-    def _sighting_key(self, call: Call) -> str:
-        return key("sighting", self._judge.side, self._judge.session_of(call), fingerprint_of(call))
+    def _sighting_key(self, call: Call, fingerprint: str) -> str:
+        return key("sighting", self._judge.side, self._judge.session_of(call), fingerprint)

@@ -11,7 +11,7 @@ from npamp_guard.core.calls import Call, Side, TraceFacts
 from npamp_guard.core.messages import Delivery, header, without
 from npamp_guard.core.user import NOBODY, TOKEN_HEADER, User, claimed_user
 from npamp_guard.engine.call_state import CallState
-from npamp_guard.engine.receipts import RECEIPT_SECONDS, fingerprint_of
+from npamp_guard.engine.receipts import RECEIPT_SECONDS
 from npamp_guard.engine.trace_context import trace_context_of
 from npamp_guard.state import Store, key
 
@@ -53,7 +53,7 @@ class Users:
         self._token_headers = [name.lower().encode() for name in token_headers]
         self._listing_askers = asyncio.Lock()
 
-    async def identify(self, call: Call, delivery: Delivery, facts: TraceFacts) -> Call:
+    async def identify(self, call: Call, delivery: Delivery, facts: TraceFacts, fingerprint: str) -> Call:
         """`call.user` is whoever the body names, or the user who opened the socket that it came on."""
         in_baggage = _in_baggage(facts.baggage) or _in_baggage(header(delivery.request.headers, b"baggage"))
         user = await self._proven(delivery) if self._verify else NOBODY
@@ -61,7 +61,7 @@ class Users:
             user = call.user
         name = in_baggage or call.user.name_in_app
         if call.tool is not None:
-            where = self._key(self._session_of(call), fingerprint_of(call))
+            where = self._key(self._session_of(call), fingerprint)
             askers = [each for each in await self._askers(where) if _could_be(each, user, name)]
             asker = await self._take(where, _likeliest_first(askers, delivery, facts)) if askers else NOBODY
             if asker.id:

@@ -273,11 +273,13 @@ class _Tracer:
                     self._files((operation,), path, context, certain=bool(verb))
 
     def _is_argv(self, name: str, holds: Holds, items: list[Any]) -> bool:
-        if not items or not all(isinstance(item, str | int | float) for item in items):
-            return False
         if holds is Holds.ARGV:
-            return name == "argv"
-        return holds is Holds.COMMAND and not name.endswith("s") and " " not in str(items[0])
+            is_named_so = name == "argv"
+        else:
+            is_named_so = holds is Holds.COMMAND and not name.endswith("s")
+        if not (is_named_so and items and all(isinstance(item, str | int | float) for item in items)):
+            return False
+        return holds is Holds.ARGV or " " not in str(items[0])
 
     def _command(self, text: str, context: _Context) -> None:
         strict = self._tool.runs_commands or bool(self._tool.declared)
