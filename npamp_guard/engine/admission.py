@@ -91,7 +91,7 @@ class Admission:
         meters = list(self._budget(state, await self._live_session(state)).meters())
         if verdict.allowed and not meters:
             return verdict
-        await off_loop(state.call.size, lambda: state.fingerprint)  # which it then remembers
+        await state.fingerprinted()
         receipt = state.receipt = state.receipt or await self._earlier_receipt(state) or Receipt()
         meters = [meter for meter in meters if meter.charge.tally not in receipt.counted]
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 
 from npamp_guard.core.calls import Call, Decision, Side, Verdict
+from npamp_guard.core.offload import off_loop
 from npamp_guard.engine.receipts import Receipt, fingerprint_of
 from npamp_guard.evidence import CallRecorder
 from npamp_guard.policy import Policy
@@ -62,6 +63,10 @@ class CallState:
     def fingerprint(self) -> str:
         self.known_fingerprint = self.known_fingerprint or fingerprint_of(self.call)
         return self.known_fingerprint
+
+    async def fingerprinted(self) -> str:
+        """As `fingerprint`, for the first use: a large call's takes long."""
+        return self.known_fingerprint or await off_loop(self.call.size, lambda: self.fingerprint)
 
     def advance(self, phase: Phase) -> None:
         if phase not in TRANSITIONS[self.phase]:

@@ -103,7 +103,8 @@ class Intake:
 
     async def _describe(self, call: Call, request: RequestState) -> _Described:
         facts = request.exchange.trace_facts(call)
-        fingerprint = "" if call.tool is None else await off_loop(call.size, fingerprint_of, call)
+        may_be_from_a_model = call.tool is not None and call.size <= LARGE_BYTES  # none writes more than that
+        fingerprint = await off_loop(call.size, fingerprint_of, call) if may_be_from_a_model else ""
         call = await self._users.identify(call, request.delivery, facts, fingerprint)
         if (prompt := request.parsed.prompt) is not None and self._judge.follows_conversations:
             request.conversation = await self._conversations.follow(prompt, call)
@@ -112,7 +113,7 @@ class Intake:
         if (server := request.exchange.tool_server) is None or call.tool is None:
             return _Described(call, facts, fingerprint)
         sighting, asked = None, None
-        if call.size <= LARGE_BYTES:  # no model writes more than that
+        if may_be_from_a_model:
             sighting = await self._tool_calls.sighting_of(call, fingerprint)
             if self._judge.follows_conversations:
                 asked = await self._conversations.asked_calls.take(call, fingerprint)

@@ -54,13 +54,16 @@ class Users:
         self._listing_askers = asyncio.Lock()
 
     async def identify(self, call: Call, delivery: Delivery, facts: TraceFacts, fingerprint: str) -> Call:
-        """`call.user` is whoever the body names, or the user who opened the socket that it came on."""
+        """`call.user` is whoever the body names, or the user who opened the socket that it came on.
+
+        `fingerprint` is empty unless a model may have asked for the call.
+        """
         in_baggage = _in_baggage(facts.baggage) or _in_baggage(header(delivery.request.headers, b"baggage"))
         user = await self._proven(delivery) if self._verify else NOBODY
         if not user.verified and call.user.verified and not call.user.has_expired:
             user = call.user
         name = in_baggage or call.user.name_in_app
-        if call.tool is not None:
+        if fingerprint:
             where = self._key(self._session_of(call), fingerprint)
             askers = [each for each in await self._askers(where) if _could_be(each, user, name)]
             asker = await self._take(where, _likeliest_first(askers, delivery, facts)) if askers else NOBODY
@@ -77,7 +80,7 @@ class Users:
         """This call will be seen once more, perhaps with nothing in it that names its user."""
         if state.call.tool is None:
             return
-        user, where = state.call.user, self._key(state.session, state.fingerprint)
+        user, where = state.call.user, self._key(state.session, await state.fingerprinted())
         if not user.id and not await self._askers(where):
             return
         asker = _Asker(user.issuer, user.id, user.name_in_app, state.recorder.context.trace_id)
