@@ -5,7 +5,7 @@ import contextlib
 import logging
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from typing import Any
 
@@ -50,7 +50,7 @@ class Approvals:
         self._watcher: asyncio.Task[None] | None = None
 
     async def ask(
-        self, call: Call, verdict: Verdict, side: Side, on_hold: Callable[[Verdict, str], None]
+        self, call: Call, verdict: Verdict, side: Side, on_hold: Callable[[Verdict, str], Awaitable[None]]
     ) -> Verdict:
         description = call.description
         if call.tool and call.server and not description:
@@ -59,7 +59,7 @@ class Approvals:
             reason = f"The call needs approval, and {MAX_WAITING} others are waiting already."
             return _refused(verdict, reason, "Answer them with `npamp-guard approvals`.")
         held = self._describe(call, verdict, side, description)
-        on_hold(verdict, held.id)
+        await on_hold(verdict, held.id)
         future = self._held[held.id] = asyncio.get_running_loop().create_future()
         if self._watcher is None or self._watcher.done():
             self._watcher = asyncio.create_task(self._watch())

@@ -73,8 +73,8 @@ class CallState:
             raise RuntimeError(f"a call cannot go from {self.phase.name} to {phase.name}")
         self.phase = phase
 
-    def hold(self, verdict: Verdict, approval_id: str) -> None:
-        self.recorder.held(verdict, self.policy.digest, approval_id)
+    async def hold(self, verdict: Verdict, approval_id: str) -> None:
+        await self.recorder.held(verdict, self.policy.digest, approval_id)
         self.advance(Phase.HELD)
 
     def overrule(self, verdict: Verdict) -> None:

@@ -199,17 +199,25 @@ class Judge:
 
     async def _settle(self, states: Sequence[CallState], prepare: Prepare | None) -> Verdict | None:
         """Reach and record the final verdicts. Returns the refusal, if any."""
+        audit_log = self._evidence.log
         try:
             await self._admit(states, prepare)
-            while await self._decide_again(states):
+            await audit_log.lock()
+            while stale := self._stale(states):
+                audit_log.unlock()
+                await self._decide_again(stale)
                 await self._admit(states, prepare)
+                await audit_log.lock()
         except asyncio.CancelledError:
             _overrule(states, denial("guard.caller_left", "The caller left before the call was allowed."))
             self._record(states, Outcome.CANCELLED)
             raise
         except Exception as error:
             _overrule(states, fault(error))
-        return self._record(states, Outcome.REFUSED)
+        try:
+            return self._record(states, Outcome.REFUSED)
+        finally:
+            audit_log.unlock()
 
     async def _admit(self, states: Sequence[CallState], prepare: Prepare | None) -> None:
         denied = [state for state in states if state.is_denied]
@@ -222,17 +230,17 @@ class Judge:
             if state.stops and not denied:
                 return
 
-    async def _decide_again(self, states: Sequence[CallState]) -> bool:
+    def _stale(self, states: Sequence[CallState]) -> list[CallState]:
         """A call leaves under the policy that is in force then, and that may have changed while it waited."""
+        stale = [state for state in states if state.policy is not self.policy and state.enforced]
+        return [] if stale and any(state.stops for state in states) else stale
+
+    async def _decide_again(self, stale: Sequence[CallState]) -> None:
         policy = self.policy
-        stale = [state for state in states if state.policy is not policy and state.enforced]
-        if not stale or any(state.stops for state in states):
-            return False
         for state in stale:
             verdict = await off_loop(state.call.size, policy.decide, state.call)
             state.policy = policy
             state.verdict = replace(verdict, approver=state.verdict.approver) if verdict.allowed else verdict
-        return True
 
     def _record(self, states: Sequence[CallState], outcome_if_refused: Outcome) -> Verdict | None:
         stopped = [state.verdict for state in states if state.stops]

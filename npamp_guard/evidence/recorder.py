@@ -66,10 +66,14 @@ class CallRecorder:
         self._span = span
         self._started = perf_counter()
 
-    def held(self, verdict: Verdict, policy_digest: str, approval_id: str = "") -> None:
+    async def held(self, verdict: Verdict, policy_digest: str, approval_id: str = "") -> None:
         """A person is being asked. Raises `AuditUnwritable`."""
         self._approval_id = approval_id
-        self.decided(verdict, policy_digest)
+        await self._with.log.lock()
+        try:
+            self.decided(verdict, policy_digest)
+        finally:
+            self._with.log.unlock()
         self._held = True
 
     def decided(
@@ -184,14 +188,14 @@ class Evidence:
             if self._exporter is not None and self._exporter.run_context is not None:
                 self._run_context = self._exporter.run_context
         # After the exporter, which must get the log's first record too.
-        self._log = AuditLog(path, identity, settings.limits.audit_file_bytes, self._announce)
-        self.path = self._log.path
+        self.log = AuditLog(path, identity, settings.limits.audit_file_bytes, self._announce)
+        self.path = self.log.path
         describe = Describer(scrub, Scrubber(mask_user or mask), settings.record, run_id)
-        self._with = _Instruments(self._log, scrub, describe, metrics)
+        self._with = _Instruments(self.log, scrub, describe, metrics)
 
     @property
     def healthy(self) -> bool:
-        return self._log.healthy
+        return self.log.healthy
 
     @property
     def exporting(self) -> bool:
@@ -239,7 +243,7 @@ class Evidence:
                 kept = self._scrub.text(value) if isinstance(value, str) else "(too large to record)"
             record[f"{name}_" if name in _RESERVED else name] = kept
         kind = f"{kind}_event" if kind in _NOT_EVENTS else kind
-        self._log.append_eventually(entry(to_json(kind, ensure_ascii=True)[1:-1], members(record)))
+        self.log.append_eventually(entry(to_json(kind, ensure_ascii=True)[1:-1], members(record)))
 
     def subscribe(self, listener: Callable[[Record], None]) -> None:
         """`listener` gets each record once it is written. It must be quick, and must not `note`."""
@@ -249,10 +253,10 @@ class Evidence:
         return self._with.metrics.prometheus(audit_writable=self.healthy)
 
     def tick(self) -> None:
-        self._log.tick()
+        self.log.tick()
 
     def close(self) -> None:
-        self._log.close()
+        self.log.close()
         exporter, self._exporter = self._exporter, None
         if exporter is not None:
             exporter.close()

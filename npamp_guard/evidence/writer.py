@@ -5,6 +5,7 @@ after one `stat` has shown that the file is as this process left it. If it is no
 why: another guard wrote or rotated, a writer died in mid-line, or someone moved, emptied or deleted it.
 """
 
+import asyncio
 import contextlib
 import errno
 import fcntl
@@ -27,6 +28,8 @@ logger = logging.getLogger(__name__)
 _APPEND = os.O_RDWR | os.O_APPEND | os.O_CREAT
 _LOCK_OR_FAIL = fcntl.LOCK_EX | fcntl.LOCK_NB
 _USUAL_TAIL_BYTES = 4096
+_POLL_SECONDS = 0.001
+_LOCKED = "another process keeps it locked"
 
 
 class AuditUnwritable(Exception):
@@ -55,15 +58,14 @@ class AuditLog:
         self._dropped = 0
         self._fd = self._inode = self._size = -1
         self._ticked_seq: int | None = None
-        self._busy = self._closed = False
+        self._busy = self._closed = self._has_lock = False
         try:
             self._open()
-            self._lock()
-            self._catch_up()
+            self._lock_while_idle()
             if self._backlog or self._signed_seq != self._head.seq:
                 self._write_backlog()
                 self._checkpoint("start")
-            fcntl.flock(self._fd, fcntl.LOCK_UN)
+            self.unlock()
         except OSError as error:
             self._release()
             raise InputError(f"cannot write the audit log {path}: {error.strerror}") from None
@@ -71,8 +73,31 @@ class AuditLog:
             self._release()
             raise
 
+    async def lock(self) -> None:
+        """Waits for another process to finish its record. Then `append`, and `unlock` before any `await`.
+
+        Any failure is left for `append` to report.
+        """
+        deadline = 0.0
+        while not self._closed:
+            try:
+                return self._try_to_lock()
+            except BlockingIOError as error:
+                deadline = deadline or time.monotonic() + limits.LOCK_SECONDS * (1 if self.healthy else 0.01)
+                if time.monotonic() > deadline:
+                    return self._report(error)
+                await asyncio.sleep(_POLL_SECONDS)
+            except (OSError, InputError):
+                break
+        return None
+
+    def unlock(self) -> None:
+        if self._has_lock:
+            self._has_lock = False
+            fcntl.flock(self._fd, fcntl.LOCK_UN)
+
     def append(self, entry: Entry) -> None:
-        """In the file when this returns, or raises `AuditUnwritable`."""
+        """In the file when this returns, or raises `AuditUnwritable`. It never waits for the lock."""
         self._commit(entry)
 
     def append_eventually(self, entry: Entry) -> None:
@@ -103,51 +128,66 @@ class AuditLog:
         if self._closed:
             return
         try:
+            self._lock_while_idle()
             self._commit(checkpoint="close")
             os.fsync(self._fd)
-        except (AuditUnwritable, OSError):
+        except (AuditUnwritable, OSError, InputError):
             waiting = len(self._backlog) + self._dropped
             logger.error("The audit log %s was not closed; %d records never reached it.", self.path, waiting)
-        self._closed = True
+        self._closed, self._has_lock = True, False
         self._release()
 
     def _commit(self, *entries: Entry, checkpoint: str | None = None) -> None:
         if self._closed:
             raise AuditUnwritable("the audit log is closed")
+        had_lock = self._has_lock
         try:
-            self._lock()
-            try:
-                found = self._in_place()
-                if found is None or found.st_size != self._size:
-                    self._catch_up()
-                if self._size >= self._rotate_bytes:
-                    self._try_to_rotate()
-                self._write_backlog(*entries)
-                if checkpoint:
-                    self._checkpoint(checkpoint)
-            finally:
-                fcntl.flock(self._fd, fcntl.LOCK_UN)
+            self._try_to_lock()
+            if self._size >= self._rotate_bytes:
+                self._try_to_rotate()
+            self._write_backlog(*entries)
+            if checkpoint:
+                self._checkpoint(checkpoint)
         except (OSError, InputError) as error:
-            cause = getattr(error, "strerror", None) or str(error)
-            if self.healthy:
-                logger.error("Calls are refused until the audit log %s can be written: %s", self.path, cause)
-            self.healthy = False
-            raise AuditUnwritable(f"the audit log cannot be written: {cause}") from None
+            if not isinstance(error, BlockingIOError):  # which is no fault until `lock` has waited in vain
+                self._report(error)
+            raise AuditUnwritable(f"the audit log cannot be written: {_cause(error)}") from None
+        finally:
+            if not had_lock:
+                self.unlock()
         if not self.healthy:
             logger.warning("The audit log %s can be written again.", self.path)
             self.healthy = True
 
-    def _lock(self) -> None:
-        # Never a blocking flock: a suspended process that holds it would freeze this one.
-        deadline = 0.0
-        while True:
-            try:
-                return fcntl.flock(self._fd, _LOCK_OR_FAIL)
-            except BlockingIOError:
-                deadline = deadline or time.monotonic() + limits.LOCK_SECONDS * (1 if self.healthy else 0.01)
-                if time.monotonic() > deadline:
-                    raise OSError(errno.EAGAIN, "another process keeps it locked") from None
-                time.sleep(0.0002)
+    def _report(self, error: Exception) -> None:
+        if self.healthy:
+            logger.error(
+                "Calls are refused until the audit log %s can be written: %s", self.path, _cause(error)
+            )
+        self.healthy = False
+
+    def _try_to_lock(self) -> None:
+        """Raises `BlockingIOError`. A blocking flock would let a suspended process freeze this one."""
+        if self._has_lock:
+            return
+        fcntl.flock(self._fd, _LOCK_OR_FAIL)
+        try:
+            found = self._in_place()
+            if found is None or found.st_size != self._size:
+                self._catch_up()
+        except BaseException:
+            fcntl.flock(self._fd, fcntl.LOCK_UN)
+            raise
+        self._has_lock = True
+
+    def _lock_while_idle(self) -> None:
+        """At the start and the end, when no call is kept waiting."""
+        deadline = time.monotonic() + limits.LOCK_SECONDS
+        while time.monotonic() < deadline:
+            with contextlib.suppress(BlockingIOError):
+                return self._try_to_lock()
+            time.sleep(_POLL_SECONDS)
+        raise OSError(errno.EBUSY, _LOCKED)
 
     def _write(self, entries: list[Entry]) -> bytes:
         lines, head = chain.seal(entries, self._head)
@@ -244,7 +284,7 @@ class AuditLog:
                 self._head = max(self._head, _tail(self._fd, self.path)[0] or GENESIS)
             moved_to = _name_of(self._inode, self.path.parent)
             self._open()
-            self._lock()
+            fcntl.flock(self._fd, _LOCK_OR_FAIL)
         if found.st_size == self._size:
             return
         last, fragment = _tail(self._fd, self.path)
@@ -298,6 +338,10 @@ class AuditLog:
             return GENESIS
         # When the torn line was that checkpoint itself, nothing that it signed is missing.
         return GENESIS if torn and noted.seq == last.seq + 1 else noted
+
+
+def _cause(error: Exception) -> str:
+    return _LOCKED if isinstance(error, BlockingIOError) else getattr(error, "strerror", None) or str(error)
 
 
 def _append_whole(fd: int, line: bytes, size: int) -> None:

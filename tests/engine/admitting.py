@@ -54,7 +54,11 @@ class Replica:
         )
 
     async def admit(self, call, verdict=ALLOW, session="s"):
-        recorder = SimpleNamespace(held=lambda verdict, *_: self.holds.append(verdict))
+
+        async def held(verdict, *_):
+            self.holds.append(verdict)
+
+        recorder = SimpleNamespace(held=held)
         state = self.latest = CallState(
             call, verdict, self.policy, self.side, session, recorder, self.enforcing
         )

@@ -1,6 +1,7 @@
 """The pipeline, as dialogues between an app, the guard, a server and a person."""
 
 import asyncio
+import fcntl
 import gc
 import json
 import tracemalloc
@@ -189,3 +190,24 @@ async def test_a_socket_survives_a_message_that_cannot_be_read(guard, garbage):
     await app.send(SocketMessage(json.dumps(rpc("ping"))))
     assert "result" in await heard_on(app) and g.server.methods == ["ping"]
     app.close()
+
+
+async def test_a_call_waits_for_a_locked_log_while_the_loop_goes_on(guard):
+    g = await guard(ALLOW_ALL)
+    with g.services.evidence.path.open() as other:
+        fcntl.flock(other, fcntl.LOCK_EX)
+        waiting = asyncio.create_task(g.app_sends(call("read")))
+        for _ in range(20):
+            await asyncio.sleep(0)
+        assert not waiting.done() and g.server.heard == []
+    assert await waiting == result(content=[])
+
+
+async def test_a_log_that_stays_locked_refuses_the_call_and_then_recovers(guard, monkeypatch):
+    monkeypatch.setattr("npamp_guard.evidence.limits.LOCK_SECONDS", 0.02)
+    g = await guard(ALLOW_ALL)
+    with g.services.evidence.path.open() as other:
+        fcntl.flock(other, fcntl.LOCK_EX)
+        assert "guard.audit" in json.dumps(await g.app_sends(call("read")))
+        assert g.server.heard == [] and not g.services.evidence.healthy
+    assert await g.app_sends(call("read")) == result(content=[]) and g.services.evidence.healthy

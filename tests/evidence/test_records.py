@@ -1,3 +1,4 @@
+import asyncio
 import json
 from dataclasses import fields, replace
 
@@ -59,7 +60,7 @@ def test_allowed_denied_and_failed_calls_differ_plainly(opened):
 def test_a_held_call_has_two_decisions_and_one_outcome(opened):
     evidence = opened()
     recorder = evidence.begin(tool_call(), Side.EGRESS, session="s", parent=PARENT)
-    recorder.held(HOLD, "digest")
+    asyncio.run(recorder.held(HOLD, "digest"))
     recorder.decided(replace(ALLOW, approver="on call"), "digest", rewrites=("email in to",))
     recorder.first_chunk()
     recorder.finish(Outcome.OK, usage=Usage("small", 12, 10**30))

@@ -27,16 +27,21 @@ from tests.harness import wait_for
 
 SMALL_FILES = {"limits": {"audit_file_bytes": 4000}}
 WRITER = """
-import sys, pathlib
+import asyncio, sys, pathlib
 from tests.evidence.logs import *
 folder, name, calls = pathlib.Path(sys.argv[1]), sys.argv[2], int(sys.argv[3])
 evidence = open_evidence(folder, state=str(folder / name), limits={"audit_file_bytes": 100_000})
 print("ready", flush=True)
 sys.stdin.read()
-for number in range(calls):
-    record_call(evidence, tool_call(name))
-    if number % 200 == 0:
-        evidence.tick()
+async def write():
+    for number in range(calls):
+        await evidence.log.lock()
+        record_call(evidence, tool_call(name))
+        evidence.log.unlock()
+        await asyncio.sleep(0.0001)  # as a guard does other things too
+        if number % 200 == 0:
+            evidence.tick()
+asyncio.run(write())
 evidence.close()
 """
 
