@@ -1,9 +1,10 @@
 """What the policy is asked about, and what it answers."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import IntEnum, StrEnum
 from typing import TYPE_CHECKING, Any
 
+from npamp_guard.core.copying import replace
 from npamp_guard.core.user import NOBODY, User
 
 if TYPE_CHECKING:
@@ -122,7 +123,7 @@ class Outcome(StrEnum):
     RELEASED = "released"  # a tool call in a reply, handed to the app
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Call:
     protocol: str
     method: str  # `tools/call`, `SendMessage`, `chat`, `GET`. Every tool call has `tool` set
@@ -155,7 +156,7 @@ class Call:
         return replace(self, arguments=None, content=None, identity=None, provenance=None)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Verdict:
     decision: Decision
     effect: Effect  # the one that was judged
@@ -195,7 +196,7 @@ class Usage:
     output_tokens: int
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class TraceFacts:
     """What is known of a call that matters to its record and span, but not to the policy."""
 

@@ -7,6 +7,7 @@ Cancelling its task cancels the call; once it has returned, closing the body or 
 import typing
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 
 from npamp_guard.core.calls import Effect, Protocol
 from npamp_guard.core.memory import Reservation
@@ -16,6 +17,7 @@ type Headers = tuple[tuple[bytes, bytes], ...]  # end-to-end fields, in their or
 DEFAULT_PORTS = {"http": 80, "https": 443, "ws": 80, "wss": 443, "ftp": 21, "ssh": 22, "sftp": 22}
 HTTP_SCHEMES = ("http", "https")
 
+_REMEMBERED_HEADS = 128
 _HOP_BY_HOP = frozenset(
     b"connection keep-alive proxy-authenticate proxy-authorization proxy-connection te trailer "
     b"transfer-encoding upgrade http2-settings".split()
@@ -24,7 +26,19 @@ _HOP_BY_HOP = frozenset(
 
 def header(headers: Headers, name: bytes) -> str:
     """A field's values, joined as RFC 9110 §5.3 allows; empty when absent. `name` is in lower case."""
-    return b", ".join([value for key, value in headers if key.lower() == name]).decode("latin-1")
+    return _by_name(headers).get(name, "")
+
+
+@lru_cache(_REMEMBERED_HEADS)
+def _by_name(headers: Headers) -> dict[bytes, str]:
+    """One call looks up some twenty fields."""
+    values = {name.lower(): value.decode("latin-1") for name, value in headers}
+    if len(values) == len(headers):
+        return values
+    repeats: dict[bytes, list[bytes]] = {}
+    for name, value in headers:
+        repeats.setdefault(name.lower(), []).append(value)
+    return {name: b", ".join(each).decode("latin-1") for name, each in repeats.items()}
 
 
 def without(headers: Headers, *names: bytes) -> Headers:
@@ -34,6 +48,8 @@ def without(headers: Headers, *names: bytes) -> Headers:
 def end_to_end(fields: Iterable[tuple[bytes, bytes]]) -> Headers:
     """The fields that a proxy passes on (RFC 9110 §7.6.1)."""
     fields = tuple(fields)
+    if _HOP_BY_HOP.isdisjoint(_by_name(fields)):
+        return fields
     named = {name.strip().encode("latin-1") for name in header(fields, b"connection").lower().split(",")}
     dropped = _HOP_BY_HOP | named
     return tuple(pair for pair in fields if pair[0].lower() not in dropped)
@@ -43,7 +59,7 @@ def media_type(headers: Headers) -> str:
     return header(headers, b"content-type").partition(";")[0].strip().lower()
 
 
-@dataclass(slots=True)
+@dataclass
 class Request:
     method: str
     scheme: str
@@ -123,7 +139,7 @@ class Response:
             self.socket.close(1001)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Delivery:
     """A request, and what travels beside it."""
 

@@ -8,7 +8,7 @@ from npamp_guard.core.errors import NotDelivered, Refused
 from npamp_guard.core.messages import Delivery, Request, Response
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Permit:
     """Only the engine's judge makes one, once every call in the request has an allow verdict in the log."""
 

@@ -77,6 +77,9 @@ class Prompt(typing.Protocol):
     def continues(self) -> str | None:
         """The id of history that the server keeps and puts before these messages."""
 
+    def newly_answered_ids(self) -> tuple[str, ...]:
+        """The app's tool calls whose results come after the model's last words."""
+
     def answered_ids(self) -> list[str]:
         """The tool calls that the request reports on."""
 

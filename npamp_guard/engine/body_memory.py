@@ -55,5 +55,5 @@ def _measure(headers: Headers, body: bytes, limit: int) -> tuple[int, int, int]:
     except (TooLarge, codings.Undecodable):
         return limit, limit, 0  # whoever reads it will say so
     # One wide character makes Python widen a whole string. The text is kept once, and copied while scanned.
-    width = 1 if body.isascii() and b"\\u" not in body else 4
+    width = 1 if body.isascii() and (b"\\" not in body or b"\\u" not in body) else 4
     return len(body), (1 + width) * len(body), large_json.bytes_for_values(body)

@@ -1,7 +1,7 @@
 """One call on one side, from its first verdict to its outcome."""
 
 from dataclasses import dataclass, field, replace
-from enum import Enum, auto
+from enum import IntEnum, auto
 
 from npamp_guard.core.calls import Call, Decision, Side, Verdict
 from npamp_guard.core.offload import off_loop
@@ -10,7 +10,7 @@ from npamp_guard.evidence import CallRecorder
 from npamp_guard.policy import Policy
 
 
-class Phase(Enum):
+class Phase(IntEnum):
     JUDGING = auto()  # it has a verdict, which limits, a person or a new policy may still change
     HELD = auto()  # a person has been asked
     ALLOWED = auto()  # its final verdict lets it by, and is in the audit log

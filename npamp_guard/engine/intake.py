@@ -1,15 +1,14 @@
 """From a request to its calls, each labelled and given the policy's first verdict."""
 
 import traceback
-from dataclasses import replace
 from typing import NamedTuple
 
 from npamp_guard.core.adapter import NotListed, ParsedRequest, Unreadable
 from npamp_guard.core.calls import REFERRED, Call, EffectSource, TraceFacts, denial
+from npamp_guard.core.copying import replace
 from npamp_guard.core.memory import SMALL_BYTES
 from npamp_guard.core.messages import Hop
 from npamp_guard.core.offload import LARGE_BYTES, off_loop
-from npamp_guard.core.prompt import Prompt, Role
 from npamp_guard.engine.asked_calls import AskedCall
 from npamp_guard.engine.body_memory import BodyMemory
 from npamp_guard.engine.call_state import CallState
@@ -131,7 +130,7 @@ class Intake:
         if sighting is not None and sighting.span is not None:
             facts, cause = replace(facts, asked_in=sighting.span.span_id), sighting.span
         if (prompt := request.parsed.prompt) is not None:
-            facts = replace(facts, answers=_newly_answered(prompt))
+            facts = replace(facts, answers=prompt.newly_answered_ids())
         state = self._judge.open(call, trace_context_of(request.delivery, facts, cause), first)
         state.known_fingerprint = fingerprint
         if sighting is not None:
@@ -139,16 +138,6 @@ class Intake:
         if asked is not None:
             request.asked[state] = asked
         return state
-
-
-def _newly_answered(prompt: Prompt) -> tuple[str, ...]:
-    ids = []
-    for message in reversed(prompt.messages):
-        if message.role is Role.MODEL:
-            break
-        if message.role is Role.TOOL and message.call_id and not message.hosted:
-            ids.append(message.call_id)
-    return tuple(reversed(ids))
 
 
 def _is_refused_as_unlisted(state: CallState) -> bool:

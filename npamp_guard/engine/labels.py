@@ -4,13 +4,14 @@ import asyncio
 import logging
 import time
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from cachetools import LRUCache
 
 from npamp_guard.core.adapter import NotListed, ToolServer
 from npamp_guard.core.calls import TOOL_CALL, Call, Decision, Effect, EffectSource, Protocol
+from npamp_guard.core.copying import replace
 from npamp_guard.core.errors import Refused, SocketClosed, TooLarge, TransportFailure
 from npamp_guard.core.messages import Delivery, Hop
 from npamp_guard.core.server_keys import server_key, server_url

@@ -8,12 +8,12 @@ import asyncio
 import logging
 import typing
 from collections.abc import Awaitable, Hashable
-from dataclasses import replace
 from functools import partial
 
 from npamp_guard.core.adapter import Reader, Unreadable
 from npamp_guard.core.calls import PASSING_RULES, REFERRED, Call, Effect, EffectSource, Outcome, Side, Verdict
 from npamp_guard.core.context import ReplyContext
+from npamp_guard.core.copying import replace
 from npamp_guard.core.errors import NotDelivered, Refused, as_failure
 from npamp_guard.core.memory import MemoryBudget
 from npamp_guard.core.messages import Delivery, Request, Response, without

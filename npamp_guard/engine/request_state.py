@@ -39,6 +39,8 @@ class RequestState:
         return self.parsed.exchange
 
     def drop_parsed_body(self) -> None:
+        if not self.parsed.calls:
+            return
         for state in self.calls:
             state.drop_body()
         self.parsed = ParsedRequest(self.parsed.protocol, (), self.exchange, None, self.parsed.rpc_method)

@@ -36,10 +36,11 @@ async def rewrite(
     if prompt is not None and (amended := await tool_calls.with_reasons(prompt, first.session)):
         contents = [amended]
         first.rewrites.append("gave the model the reason for a refused call")
-    contents = [
-        await off_loop(state.call.size, _redacted, state, content)
-        for state, content in zip(states, contents, strict=True)
-    ]
+    if any(state.policy.redacts for state in states):
+        contents = [
+            await off_loop(state.call.size, _redacted, state, content)
+            for state, content in zip(states, contents, strict=True)
+        ]
     try:
         if first.verdict.withholds and parsed.prompt is not None:
             contents = [await withholding.without_secrets(first, contents[0], parsed.prompt.messages)]

@@ -4,9 +4,10 @@ import hashlib
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any
 
-from npamp_guard.core.calls import Call, EffectSource, TraceFacts, Verdict, denial
+from npamp_guard.core.calls import Call, EffectSource, Side, TraceFacts, Verdict, denial
 from npamp_guard.core.prompt import DENIED_PREFIX, Denial, OfferedTool, Prompt, ToolCall
 from npamp_guard.engine.call_state import CallState
 from npamp_guard.engine.conversations import Conversation
@@ -20,6 +21,7 @@ from npamp_guard.state import Store, key
 
 REASON_SECONDS = 24 * 3600  # how long the model can still be told why a call was refused
 SIGHTING_SECONDS = 3600  # how long a call to a server can still be traced to the reply that asked for it
+_REMEMBERED_KEYS, _SHORT_ID_CHARS = 8192, 128
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +31,11 @@ class Sighting:
     call_id: str
     name: str  # as the model knows the tool
     span: TraceParent | None
+
+
+@lru_cache(_REMEMBERED_KEYS)  # a history names all its calls again at each turn
+def _reason_key(side: Side, session: str, call_id: str) -> str:
+    return key("reason", side, session, hashlib.sha256(key(call_id).encode()).hexdigest())
 
 
 class ToolCalls:
@@ -95,7 +102,8 @@ class ToolCalls:
 
     async def with_reasons(self, prompt: Prompt, session: str) -> Any | None:
         """The request with each refused call's reason as its result; None if it answers no such call."""
-        if not (ids := prompt.answered_ids()):
+        (has_had_refusals,) = await self._store.get_notes([self._refusals_key(session)])
+        if not has_had_refusals or not (ids := prompt.answered_ids()):
             return None
         notes = await self._store.get_notes([self._reason_key(session, call_id) for call_id in ids])
         denials = {
@@ -107,9 +115,15 @@ class ToolCalls:
         """An allowed call clears the note, because some models reuse ids."""
         note = "" if refusal is None else json.dumps([name, refusal.explanation])
         await self._store.put_note(self._reason_key(session, call_id), note, REASON_SECONDS)
+        if refusal is not None:  # until then, no history of this session need be searched
+            await self._store.put_note(self._refusals_key(session), "1", REASON_SECONDS)
+
+    def _refusals_key(self, session: str) -> str:
+        return key("refusals", self._judge.side, session)
 
     def _reason_key(self, session: str, call_id: str) -> str:
-        return key("reason", self._judge.side, session, hashlib.sha256(key(call_id).encode()).hexdigest())
+        make = _reason_key if len(call_id) <= _SHORT_ID_CHARS else _reason_key.__wrapped__
+        return make(self._judge.side, session, call_id)
 
     def _sighting_key(self, call: Call, fingerprint: str) -> str:
         return key("sighting", self._judge.side, self._judge.session_of(call), fingerprint)

@@ -78,7 +78,11 @@ def bytes_for_values(data: bytes) -> int:
         return 0
     total, in_string, escape = 0, False, b""
     for start in range(0, len(data), _PIECE_BYTES):
-        piece = (escape + data[start : start + _PIECE_BYTES]).replace(b"\\\\", b"").replace(b'\\"', b"")
+        piece = escape + data[start : start + _PIECE_BYTES]
+        if b"\\" in piece:
+            piece = piece.replace(b"\\\\", b"").replace(b'\\"', b"")
+        elif in_string and b'"' not in piece:  # as in all of an image
+            continue
         escape = b"\\" if piece.endswith(b"\\") else b""
         parts = piece.split(b'"')
         outside = b'"'.join(parts[in_string::2])

@@ -11,6 +11,8 @@ from npamp_guard.formats import large_json
 
 MAX_DEPTH = 128
 MANY_VALUES = 200_000  # more would keep the GIL for too long in one call of the C decoder
+_CONTAINERS = (dict, list)
+_QUICK_TO_COUNT = 1 << 14  # characters. In a longer text, it is quicker to walk the values
 
 
 class NotJson(ValueError):
@@ -44,8 +46,7 @@ def loads(data: bytes | str, *, constants: bool = False) -> Any:
     """Clean UTF-8 JSON, with no repeated key, at most `MAX_DEPTH` deep."""
     try:
         text = data if isinstance(data, str) else data.decode()
-        containers = text.count("{") + text.count("[")
-        has_many_values = len(text) > LARGE_BYTES and containers + text.count(",") > MANY_VALUES
+        has_many_values = len(text) > LARGE_BYTES and text.count(",") > MANY_VALUES
         decoder = _decoder_of_constants if constants else _decoder
         value = large_json.decode(decoder, text) if has_many_values else decoder.decode(text)
     except RecursionError:
@@ -56,7 +57,7 @@ def loads(data: bytes | str, *, constants: bool = False) -> Any:
         raise
     except ValueError:
         raise Ambiguous("a JSON number has too many digits") from None
-    if containers > MAX_DEPTH:
+    if len(text) > _QUICK_TO_COUNT or text.count("{") + text.count("[") > MAX_DEPTH:
         _check_depth(value)
     return value
 
@@ -69,14 +70,16 @@ def has_constant(value: Any) -> bool:
 
 
 def _check_depth(value: Any) -> None:
-    level = [value]
+    level: list[Any] = [[value]]
     for _ in range(MAX_DEPTH + 1):
-        containers = [item for item in level if isinstance(item, dict | list)]
-        if not containers:
-            return
         level = [
-            child for item in containers for child in (item.values() if isinstance(item, dict) else item)
+            child
+            for item in level
+            for child in (item.values() if type(item) is dict else item)
+            if type(child) in _CONTAINERS
         ]
+        if not level:
+            return
     raise Ambiguous(f"the JSON is nested more than {MAX_DEPTH} deep")
 
 

@@ -1,13 +1,13 @@
 """What an argument's name says that it holds."""
 
-from enum import Enum, auto
+from enum import Enum, IntEnum, auto
 from functools import lru_cache
 
 from npamp_guard.policy.limits import REMEMBERED_ANSWERS
 from npamp_guard.policy.tools import words_of
 
 
-class Holds(Enum):
+class Holds(IntEnum):
     TEXT = auto()  # prose or a payload, which may mention anything
     PATH = auto()
     PLACE = auto()  # a path or a URL to some tools; a language, a city or a recipient to others

@@ -139,6 +139,7 @@ class Policy:
             self._sections += [each for each in baseline._sections if isinstance(each, _BY_TOOL)]
         self.warnings: tuple[Notice, ...] = tuple(sorted(set(notices)))
         self.chain: tuple[Policy, ...] = (*baseline.chain, self) if baseline else (self,)  # baselines first
+        self.redacts = any(boundaries.redacts for _, boundaries in self._each_boundaries())
 
     def _section[T: PolicySection](self, kind: type[T]) -> T | None:
         return next((each for each in self._sections if isinstance(each, kind)), None)

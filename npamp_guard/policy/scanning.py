@@ -135,28 +135,33 @@ class _Walk:
         self.suspects: list[Suspect] = []
 
     def visit(self, value: Any, label: str, trail: _Trail) -> None:
-        if isinstance(value, str):
-            if label in self._media_keys and media.is_field(path := _path(trail)):
-                if media.is_binary(value):
-                    return
-                self._scan_file(value, path)
-            if len(value) >= _CACHED_CHARS:
-                self.flush()  # so that a change among its neighbours does not make it new
-            self._texts.append(f"{label}:\t{value}")
-            self._places.append((label, trail))
-            self._chars += len(value) + len(label) + 2
-            if self._chars >= _BATCH_CHARS or len(value) >= _CACHED_CHARS:
-                self.flush()
-        elif isinstance(value, dict):
+        if isinstance(value, dict):
             for key, member in value.items():
-                if len(key) > _LABEL_CHARS or not isinstance(member, str):  # else it is scanned as the label
-                    self.visit(key, "", (trail, A_KEY))
-                self.visit(member, key[-_LABEL_CHARS:], (trail, key))
+                is_text = isinstance(member, str)
+                if not is_text or len(key) > _LABEL_CHARS:  # else it is scanned as the label
+                    self._add(key, "", (trail, A_KEY))
+                (self._add if is_text else self.visit)(member, key[-_LABEL_CHARS:], (trail, key))
         elif isinstance(value, list):
             for at, item in enumerate(value):
                 self.visit(item, label, (trail, at))
+        elif isinstance(value, str):
+            self._add(value, label, trail)
         elif isinstance(value, int) and abs(value) > 9999:
-            self.visit(str(value), label, trail)
+            self._add(str(value), label, trail)
+
+    def _add(self, value: str, label: str, trail: _Trail) -> None:
+        if label in self._media_keys and media.is_field(path := _path(trail)):
+            if media.is_binary(value):
+                return
+            self._scan_file(value, path)
+        text = f"{label}:\t{value}"
+        if is_long := (size := len(text)) >= _CACHED_CHARS:
+            self.flush()  # so that a change among its neighbours does not make it new
+        self._texts.append(text)
+        self._places.append((label, trail))
+        self._chars += size
+        if is_long or self._chars >= _BATCH_CHARS:
+            self.flush()
 
     def _scan_file(self, value: str, path: Path) -> None:
         if text := media.text_in(value):

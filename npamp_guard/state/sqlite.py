@@ -11,6 +11,7 @@ import sqlite3
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from itertools import batched
 from pathlib import Path
 from typing import Any, Self
 
@@ -21,6 +22,8 @@ from npamp_guard.state.store import Cell, Charge, StateUnavailable
 log = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 0.002
+_KEYS_AT_ONCE = 64
+_UNCHECKED_SECONDS = 0.002
 _EXPIRING = {"notes": ("key",), "slots": ("tally", "slot"), "queued": ("rowid",)}  # each with its primary key
 
 
@@ -29,6 +32,7 @@ class SqliteStore:
         self._path = path
         self._database = database
         self._db = database.connection
+        self._look_again_at = 0.0
         self._retrying = asyncio.Lock()
         self._restoring: asyncio.Task[None] | None = None
         self._upkeep = asyncio.create_task(self._keep_up())
@@ -38,8 +42,14 @@ class SqliteStore:
         path = folder / FILE_NAME
         return cls(path, open_database(path))  # no call is flowing yet
 
+    async def _read[T](self, work: Callable[[], T]) -> T:
+        """One call reads several times, and need not look for the file each time."""
+        if time.monotonic() > self._look_again_at or self._restoring is not None:
+            await self._keep_in_place()
+            self._look_again_at = time.monotonic() + _UNCHECKED_SECONDS
+        return await self._run(work)
+
     async def _run[T](self, work: Callable[[], T]) -> T:
-        await self._keep_in_place()
         try:
             return work()
         except sqlite3.Error as error:
@@ -66,6 +76,7 @@ class SqliteStore:
                 self._db.execute("BEGIN IMMEDIATE")
                 return work(time.time())
 
+        await self._keep_in_place()
         return await self._run(transaction)
 
     async def _keep_in_place(self) -> None:
@@ -139,7 +150,16 @@ class SqliteStore:
         return self._value("SELECT value FROM cells WHERE tab = ? AND field = ?", table, field)
 
     async def get_notes(self, keys: Sequence[str]) -> list[str | None]:
-        return await self._run(lambda: [self._note(key, time.time()) for key in keys])
+        def select() -> list[str | None]:
+            found: dict[str, str] = {}
+            for some in batched(keys, _KEYS_AT_ONCE):
+                query = (
+                    f"SELECT key, value FROM notes WHERE expires > ? AND key IN (?{',?' * (len(some) - 1)})"
+                )
+                found.update(self._db.execute(query, (time.time(), *some)))
+            return list(map(found.get, keys))
+
+        return await self._read(select)
 
     async def put_note(self, key: str, value: str, ttl: float) -> None:
         await self._write(
@@ -161,7 +181,7 @@ class SqliteStore:
                 return dict(self._db.execute("SELECT field, value FROM cells WHERE tab = ?", (table,)))
             return {field: value for field in fields if (value := self._cell(table, field)) is not None}
 
-        return await self._run(select)
+        return await self._read(select)
 
     async def swap(self, expected: Mapping[Cell, str | None], values: Mapping[Cell, str | None]) -> bool:
         def compare_and_write(_: float) -> bool:
@@ -220,7 +240,7 @@ class SqliteStore:
             return row[1]
 
         # Most queues are empty, and looking needs no write lock.
-        return await self._write(take) if await self._run(lambda: first(time.time())) else None
+        return await self._write(take) if await self._read(lambda: first(time.time())) else None
 
     async def ping(self) -> None:
         await self.put_note("ping", "", SWEEP_SECONDS)

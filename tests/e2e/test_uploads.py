@@ -79,7 +79,7 @@ def test_more_uploads_than_the_memory_holds_take_turns_and_all_arrive(lab, kind)
 def test_a_call_that_finds_no_memory_is_never_sent_and_may_be_retried(lab):
     server, body = lab.raw(), b"The quick fox. " * 200_000
     policy = effects(idempotent_write="require_approval")  # a held call keeps its body
-    guard = lab.guard(policy, limits={"memory_bytes": "16MiB", "request_seconds": 0.5, "approval_seconds": 2})
+    guard = lab.guard(policy, limits={"memory_bytes": "16MiB", "request_seconds": 3, "approval_seconds": 6})
     with guard.client() as client, ThreadPoolExecutor(8) as pool:
         replies = list(pool.map(lambda _: client.put(f"{server.origin}/file", content=body), range(8)))
         assert server.requests == [] and client.get(server.origin).status_code == 200

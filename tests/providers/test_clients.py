@@ -63,9 +63,8 @@ def test_only_the_allowed_call_runs_the_model_is_told_why_and_the_run_goes_on(ru
 
 def test_every_turn_s_tokens_are_counted_under_the_provider_s_name(runs, client):
     protocols = {each["span_id"]: each["protocol"] for each in runs["records"] if each["kind"] == "decision"}
-    counted = [
-        each for each in runs["records"] if each["kind"] == "outcome" and each.get("input_tokens") == 30
-    ]
+    outcomes = [each for each in runs["records"] if each["kind"] == "outcome" and each["side"] == "ingress"]
+    counted = [each for each in outcomes if each.get("input_tokens") == 30]
     turns = 3 * 3 * 2 * list(CLIENTS.values()).count(CLIENTS[client])
     assert [protocols[each["span_id"]] for each in counted].count(CLIENTS[client]) == turns
 

@@ -2,10 +2,10 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 from npamp_guard.core.calls import TOOL_CALL, Call, Effect, EffectSource, Origin, Protocol
+from npamp_guard.core.copying import replace
 from npamp_guard.core.messages import Request
 from npamp_guard.formats.strict_json import Ambiguous, require_exact_keys
 from npamp_guard.protocols.jsonrpc import messages as jsonrpc

@@ -6,6 +6,7 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import takewhile
 from typing import Any, ClassVar
 
 from npamp_guard.core.prompt import DENIED_PREFIX, Denial, JsonPath, Message, OfferedTool, Role
@@ -81,6 +82,16 @@ class JsonPrompt(ABC):
         return frozenset(
             {self.HISTORY, *(str(message.path[0]) for message in self._preamble() if message.path)}
         )
+
+    def newly_answered_ids(self) -> tuple[str, ...]:
+        latest = takewhile(lambda message: message.role is not Role.MODEL, self._messages_backward())
+        ids = [each.call_id for each in latest if each.role is Role.TOOL and each.call_id and not each.hosted]
+        return tuple(reversed(ids))
+
+    def _messages_backward(self) -> Iterator[Message]:
+        for index in reversed(range(len(self._history))):
+            if isinstance(entry := self._history[index], dict):
+                yield from reversed(list(self._messages_in(entry, (self.HISTORY, index))))
 
     def answered_ids(self) -> list[str]:
         pairs = self._pairs(self._history)

@@ -10,6 +10,7 @@ from npamp_guard.core.user import NOBODY, User, claimed_user
 from npamp_guard.formats.strict_json import require_exact_keys
 
 _TOOL_KEYS = ("type", "name", "function", "custom", "tools", "server_url")
+_SERVER_URL_CHARS = len("server_url")
 _FREE_FORM = frozenset({"arguments", "parameters", "schema", "input_schema", "metadata", "logprobs"})
 # Where a request names the end user: OpenAI's two fields, Azure OpenAI's, and Anthropic's.
 _USER_FIELDS = (
@@ -38,8 +39,9 @@ def value_at(value: Any, *keys: str) -> Any:
 
 
 def string_at(value: Any, *keys: str) -> str | None:
-    found = value_at(value, *keys)
-    return found if isinstance(found, str) and found else None
+    for key in keys:
+        value = value.get(key) if isinstance(value, dict) else None
+    return value if isinstance(value, str) and value else None
 
 
 def nested_objects(value: Any) -> Iterator[dict[str, Any]]:
@@ -48,7 +50,11 @@ def nested_objects(value: Any) -> Iterator[dict[str, Any]]:
     while pending:
         if isinstance(value := pending.pop(), dict):
             yield value
-            pending += (member for key, member in reversed(value.items()) if key not in _FREE_FORM)
+            pending += [
+                each
+                for key, each in reversed(value.items())
+                if type(each) is not str and key not in _FREE_FORM
+            ]
         elif isinstance(value, list):
             pending += reversed(value)
 
@@ -59,7 +65,7 @@ def hosted_urls(document: Any) -> tuple[str, ...]:
         url
         for holder in nested_objects(document)
         for key, url in holder.items()
-        if len(key) == len("server_url") and key.casefold() == "server_url" and isinstance(url, str)
+        if len(key) == _SERVER_URL_CHARS and key.casefold() == "server_url" and isinstance(url, str)
     ]
     urls += (
         string_at(each, "parameters", "endpoint") or ""
