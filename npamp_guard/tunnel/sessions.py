@@ -1,8 +1,9 @@
 """Telling MCP sessions apart, and remembering a bounded number of things about them."""
 
-from collections import OrderedDict
 from collections.abc import Hashable
 from urllib.parse import urljoin, urlsplit
+
+from cachetools import LRUCache
 
 from npamp_guard.core.messages import Request, header
 from npamp_guard.formats import sse
@@ -40,15 +41,10 @@ class Recent[Value]:
     """
 
     def __init__(self, capacity: int) -> None:
-        self._capacity = capacity
-        self._values: OrderedDict[int, Value] = OrderedDict()
+        self._values: LRUCache[int, Value] = LRUCache(capacity)
 
     def put(self, key: Hashable, value: Value) -> None:
-        digest = hash(key)
-        self._values[digest] = value
-        self._values.move_to_end(digest)
-        if len(self._values) > self._capacity:
-            self._values.popitem(last=False)
+        self._values[hash(key)] = value
 
     def get(self, key: Hashable) -> Value | None:
         return self._values.get(hash(key))
