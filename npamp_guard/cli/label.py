@@ -118,7 +118,11 @@ def _add(file: LabelFile, label: Label, call: Call) -> None:
 
 def _say_what_remains(policy: Policy, label: Label, call: Call) -> None:
     verdict, depends_on = policy.decide_partial(call, {"arguments", "content", "provenance", "user"})
-    if verdict.effect > label.effect and call.effect_source is not EffectSource.CHANGED:
+    if strict := [each.file for each in policy.chain[:-1] if each.is_unlabelled(call)]:
+        print(
+            f"  The baseline {strict[-1]} does not take it. Label it there, or set `app_labels: true` there."
+        )
+    elif verdict.effect > label.effect and call.effect_source is not EffectSource.CHANGED:
         print(
             f"  It still counts as {verdict.effect}: a stricter label matches it too, and the stricter wins."
         )

@@ -119,13 +119,17 @@ class Conversation:
         if not written and not call_id:
             return
         provenance = await self.provenance()
-        trust = self._shared.judge.policy.trust_in(replace(self._turn, provenance=provenance))
-        if not (behind := [*trust.untrusted, *trust.private]):
+        turn = replace(self._turn, provenance=provenance)
+        trusts = [
+            each.trust_in(turn) for each in self._shared.judge.policy.chain
+        ]  # a baseline may trust less
+        if not (behind := dict.fromkeys(each for it in trusts for each in (*it.untrusted, *it.private))):
             return
         note = json.dumps(
             [(each if each.role is Role.TOOL else UNKNOWN_HISTORY).as_json() for each in behind]
         )
-        own_words = (text for content in written for text in texts_of(content) if not trust.has_source(text))
+        texts = (text for content in written for text in texts_of(content))
+        own_words = (text for text in texts if not all(trust.has_source(text) for trust in trusts))
         for fingerprint in filter(None, (fingerprint_of_call(call_id), *fingerprints_in(own_words))):
             for name in {self._written_key(fingerprint, role) for role in (Role.MODEL, Role.USER)}:
                 await self._shared.store.put_note(name, note, STORED_SECONDS)

@@ -77,7 +77,7 @@ class Turn:
         """Some servers report a running total, so only what is new is charged."""
         before, self.usage = self.usage, usage
         state = self._state
-        if state.call.protocol not in MODEL_APIS:
+        if state.call.protocol not in MODEL_APIS and self._reply_id is None:  # a batch's file is plain HTTP
             return
         if usage is not None and before is not None:
             usage = Usage(

@@ -17,7 +17,13 @@ from npamp_guard.policy.limits import MAX_DETECTOR_CANDIDATES
 from npamp_guard.policy.lookalikes import Candidate
 
 _SECRET = ("credentials", "secret")
-_START = r"(?:\b|\\[nrt])"  # in JSON that is itself inside a string, a word may follow `\n`
+# A word may also follow an escape of JSON that is itself inside a string, or a terminal's colour code.
+_START = r"(?:\b|\\[nrt]|\\u[0-9a-fA-F]{4}|\[[0-9;]{0,24}[mK])"
+_AWS_KEY_ID = r"(?:AKIA|ASIA)[A-Z0-9]{16}"
+_PASSWORD_NAME = (
+    r"(?i:passw(?:or)?d|passphrase|secret|(?:api|secret|access|private)[_ -]?key"
+    r"|(?:access|auth|refresh|api)[_-]?token)"
+)
 _CARD_ISSUERS = re.compile(
     r"4\d{15}(\d{3})?|(5[1-5]|2[2-7]|35|62|6[45])\d{14}|6011\d{12}|3[47]\d{13}|3[068]\d{12}"
 )
@@ -58,7 +64,8 @@ def _is_mailbox(found: Candidate) -> bool:
 def _token(
     name: str, regex: str, *issuers: str, confirm: Callable[[Candidate], bool] = lookalikes.is_real_token
 ) -> Detector:
-    return Detector(name, _SECRET, f"{_START}({regex})", confirm, issuers)
+    """Markdown may put underscores before it."""
+    return Detector(name, _SECRET, f"(?:{_START}|\\b_{{1,2}})({regex})", confirm, issuers)
 
 
 DETECTORS = (
@@ -69,7 +76,14 @@ DETECTORS = (
         lookalikes.has_key_material,
     ),
     _token(
-        "aws_access_key", r"(?:AKIA|ASIA)[A-Z0-9]{16}\b", "amazonaws.com", confirm=lookalikes.is_real_aws_key
+        "aws_access_key", _AWS_KEY_ID + r"(?:\b|_+\b)", "amazonaws.com", confirm=lookalikes.is_real_aws_key
+    ),
+    Detector(  # the secret half, after its id
+        "aws_access_key",
+        _SECRET,
+        _AWS_KEY_ID + r"(?:\W|\\[nrt]){1,6}?([A-Za-z0-9+/]{40})(?:[^\w+/=]|$)",
+        lookalikes.is_real,
+        ("amazonaws.com",),
     ),
     _token(
         "github_token", r"gh[pousr]_[A-Za-z0-9]{30,}|github_pat_\w{22,}", "github.com", "githubcopilot.com"
@@ -102,11 +116,10 @@ DETECTORS = (
     Detector(
         "password",
         _SECRET,
-        r"(?i:passw(?:or)?d|passphrase|secret|(?:api|secret|access|private)[_ -]?key"
-        r"|(?:access|auth|refresh|api)[_-]?token)"
-        r"""\\?["']?(?: ?[:=][ \t]?| is )\\?["']?([^\s"'\\,;&()\[\]{}<>]{7,})""",
+        _PASSWORD_NAME + r"""\\?["']?(?: ?[:=][ \t]?| is )\\?["']?([^\s"'\\,;&()\[\]{}<>]{7,})""",
         lookalikes.is_password,
     ),
+    Detector("password", _SECRET, rf"<\w*{_PASSWORD_NAME}>([^\s<>]{{7,}})</", lookalikes.is_password),
     Detector(
         "payment_card",
         ("pci",),

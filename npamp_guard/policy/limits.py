@@ -1,4 +1,4 @@
-"""Every bound on what the policy package reads. docs/policy.md lists them."""
+"""Every bound on what the policy package reads. docs/limits.md lists them."""
 
 MAX_POLICY_BYTES = 1 << 20
 MAX_BASELINES = 8  # files in one chain of `extends`

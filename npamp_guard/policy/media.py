@@ -2,7 +2,6 @@
 
 import base64
 import binascii
-import codecs
 import re
 from collections.abc import Sequence
 
@@ -30,11 +29,12 @@ LAST_KEYS = frozenset(
     )
 )
 
-_DATA_URL = re.compile(r"data:[\w.+/-]{0,127}(?:;charset=[\w-]{1,20})?;base64,", re.ASCII)
+_DATA_URL = re.compile(r"data:[\w.+/-]{0,127}(?:; ?[\w-]{1,20}=[^;,]{1,255}){0,4}; ?base64,", re.ASCII)
 _LETTERS = b"ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789"
 _STANDARD = bytes.maketrans(b"-_", b"+/")
 _SHORTEST_BINARY = 512  # characters. Many a key is valid base64, so anything shorter is scanned as it is
 _HEAD_CHARS = 4096
+_MOST_ILLEGIBLE = 0.15  # of a text's characters; in compressed data, about 0.4 are
 _PIECE_CHARS = 1 << 18
 
 
@@ -56,7 +56,7 @@ def is_binary(value: str) -> bool:
 def text_in(value: str) -> str | None:
     """What a text file in base64 says."""
     start = _start(value)
-    return None if _text(value[start : start + _HEAD_CHARS]) is None else _text(value[start:], "replace")
+    return _text(value[start : start + _HEAD_CHARS]) and _decoded(value[start:])[0]
 
 
 def with_text(value: str, text: str) -> str:
@@ -68,10 +68,17 @@ def _start(value: str) -> int:
     return found.end() if (found := _DATA_URL.match(value)) else 0
 
 
-def _text(encoded: str, errors: str = "strict") -> str | None:
+def _text(encoded: str) -> str | None:
+    """None unless it is mostly legible. Silence in a sound file is all zeros."""
+    text, size = _decoded(encoded)
+    is_legible = text.count("\ufffd") < len(text) * _MOST_ILLEGIBLE and len(text) > size / 5
+    return text if is_legible else None
+
+
+def _decoded(encoded: str) -> tuple[str, int]:
+    """Enough to be scanned, and its size: credentials are ASCII, in Latin-1 and UTF-16 as in UTF-8."""
     try:
         data = binascii.a2b_base64(encoded.encode().translate(_STANDARD) + b"==")
-        text = codecs.getincrementaldecoder("utf-8")(errors).decode(data)  # a head may end inside a character
     except ValueError:
-        return None
-    return None if errors == "strict" and "\x00" in text else text
+        return "", 0
+    return data.replace(b"\0", b"").decode(errors="replace"), len(data)

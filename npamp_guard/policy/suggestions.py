@@ -1,5 +1,7 @@
 """Guess a tool's effect from its words, for a person to confirm. No verdict rests on this."""
 
+from itertools import pairwise
+
 from npamp_guard.core.calls import Effect
 from npamp_guard.policy.tools import tool_words, words_of
 
@@ -35,11 +37,16 @@ _CONJUNCTIONS = ("and", "or", "then")
 
 def suggest_effect(name: str, description: str = "") -> Effect | None:
     """The strictest that the name or the description's first sentence points to."""
-    effects = _effects_of(tool_words(name), _ALWAYS_VERBS)
+    words = tool_words(name)
+    effects = _effects_of(words, _ALWAYS_VERBS)
+    if words[:1] == ["return"]:  # a description that starts so tells of a result; a name, of goods
+        effects.append(Effect.NON_IDEMPOTENT_WRITE)
     sentence = [_plain_form(word) for word in words_of(description[:200].partition(". ")[0])]
     if sentence and sentence[0] in _VERBS:
         effects += _effects_of(sentence, {})
-    return max(effects, default=None)
+    effect = max(effects, default=None)
+    does_more = any(before in _CONJUNCTIONS and word not in _VERBS for before, word in pairwise(words))
+    return None if effect is Effect.READ_ONLY and does_more else effect
 
 
 def _plain_form(word: str) -> str:

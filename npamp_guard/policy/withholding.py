@@ -1,6 +1,7 @@
 """Put a notice in the place of what may not leave, so that a conversation can go on without it."""
 
 import json
+import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence, Set
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ from npamp_guard.policy.detectors import Detector, replaced
 from npamp_guard.policy.scanning import A_KEY, Hit, Path, Suspect
 
 _LINES_NAMED = 10
+_STRUCTURE = re.compile(r"(?i)(type|(^|_)id|status|format|detail|ttl|signature|role)$|^encrypted")
 
 
 class Secret(NamedTuple):
@@ -33,7 +35,17 @@ def withheld(
     for secret in secrets:
         by_path[secret.suspect.path].append(secret)
 
+    # Where one credential stands, others do that no detector knows: the second half of an AWS key pair.
+    with_credentials = results & {
+        each.suspect.path[:depth]
+        for each in secrets
+        if "credentials" in each.detector.classes
+        for depth in range(1, len(each.suspect.path) + 1)
+    }
+
     def edited(value: Any, paths: list[Path], here: Path) -> Any:
+        if here in with_credentials and not isinstance(value, str):
+            value = _without_other_text(value, here, by_path.keys())
         if here in by_path:
             in_result = any(here[:depth] in results for depth in range(1, len(here) + 1))
             return _text_for(value, by_path[here], in_result=in_result)
@@ -54,12 +66,24 @@ def withheld(
     return edited(content, list(by_path), ())
 
 
+def _without_other_text(value: Any, path: Path, noticed: Set[Path]) -> Any:
+    """A result of several parts keeps the shape that its API requires. `noticed` get a notice later."""
+    if isinstance(value, dict):
+        return {
+            key: member if _STRUCTURE.search(key) else _without_other_text(member, (*path, key), noticed)
+            for key, member in value.items()
+        }
+    if isinstance(value, list):
+        return [_without_other_text(item, (*path, at), noticed) for at, item in enumerate(value)]
+    is_text = isinstance(value, str) and path not in noticed and not media.is_field(path)
+    return "[Withheld]" if is_text else value
+
+
 def _text_for(value: Any, secrets: list[Secret], *, in_result: bool) -> str:
     suspect = secrets[0].suspect
     credentials = [each for each in secrets if "credentials" in each.detector.classes]
     if not suspect.data:
         return media.with_text(value, _notice(secrets[0], "this file, which holds "))
-    # Where one credential stands, others do that no detector knows: the second half of an AWS key pair.
     if in_result and credentials:
         notice = _notice(credentials[0], "this result, which holds ")
         return f"{notice}{_lines(credentials)} Ask only for what you need from it."

@@ -1,4 +1,4 @@
-"""What `learn` and `replay` keep in memory, however long the log. docs/rollout.md lists them."""
+"""What `learn` and `replay` keep in memory, however long the log. docs/limits.md lists them."""
 
 RECENT_SPANS = 20_000  # remembered, to know a call when it is recorded again
 MAX_KINDS = 2_000  # of calls in a learnt policy, and of rows in a replay's report

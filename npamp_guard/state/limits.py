@@ -1,4 +1,4 @@
-"""Every bound on what is stored, and on waiting for the store. docs/state.md lists them."""
+"""Every bound on what is stored, and on waiting for the store. docs/limits.md lists them."""
 
 LOCKED_SECONDS = 2.0  # for another process to release SQLite's write lock
 REDIS_SECONDS = 3.0  # to connect, and for each answer

@@ -1,4 +1,4 @@
-"""The bounds of carriage that are not settings. docs/peers.md lists them."""
+"""The bounds of carriage that are not settings. docs/limits.md lists them."""
 
 MAX_FRAME_MESSAGE = 15 << 20  # of one frame's foreign message; the rest of N-PAMP's 16 MiB is for its head
 MAX_HEAD_BYTES = 1 << 19  # a target and header fields

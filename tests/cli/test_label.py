@@ -105,3 +105,9 @@ def test_it_says_when_a_label_will_not_do_what_was_meant(lab, policy):
 def test_bad_input_changes_nothing(lab, policy, arguments, message):
     finished = lab.cli("label", *arguments)
     assert (finished.returncode, message in finished.stderr, policy.read_text()) == (2, True, DEFAULT)
+
+
+def test_it_says_when_the_baseline_does_not_take_a_label(lab):
+    (lab.folder / "base.md").write_text("## Capabilities\n\ndefault: allow\n")
+    (lab.folder / "WARD.md").write_text("---\nextends: base.md\n---\n")
+    assert "base.md does not take it" in lab.cli("label", "get_weather", "read_only").stdout

@@ -92,3 +92,72 @@ async def test_a_signed_request_is_refused_rather_than_edited(guard):
     headers = tuple((name.encode(), value.encode()) for name, value in SIGNED.items())
     response = await g.request(api.request([ran("read_config", KEY)], []), api.target, headers=headers)
     assert response.status == 403 and g.server.heard == []
+
+
+AWS_ID, AWS_SECRET = "AKIA" + "Q7R2M4X9T1B6V3N8", "p9Xk2LmQ7vRt4Zb8" + "Yc1Nd6Wf3Hg5Js0Ke+Au/Eo7"
+
+
+async def server_gets(g, target, request, reply=None):
+    g.server.will_answer(reply or {})
+    assert (await g.request(request, target)).status == 200
+    return g.server.heard[-1].decode()
+
+
+@pytest.mark.parametrize(
+    ("text", "secret"),
+    [
+        (json.dumps({"r": "“" + KEY}), KEY),
+        (r"\u003ccode\u003e" + KEY, KEY),
+        ("\x1b[01;31m\x1b[K" + AWS_ID + "\x1b[m", AWS_ID),
+        (f"_{KEY}_ __{AWS_ID}__", KEY),
+        (f"__{AWS_ID}__", AWS_ID),
+        ("<dbPassword>Xk29fLq0zz</dbPassword>", "Xk29fLq0zz"),
+        (f"Access key ID,Secret access key\n{AWS_ID},{AWS_SECRET}\n", AWS_SECRET),
+    ],
+)
+async def test_a_secret_is_found_beside_escapes_and_markup(guard, text, secret):
+    assert secret not in await model_hears(await guard(POLICY), [user(text)])
+
+
+async def test_a_result_of_several_parts_is_withheld_whole_and_keeps_its_shape(guard):
+    parts = [{"type": "text", "text": AWS_ID}, {"type": "text", "text": AWS_SECRET}]
+    request = {"model": "m", "messages": [{"role": "tool", "tool_call_id": "a", "content": parts}]}
+    heard = await server_gets(await guard(POLICY), APIS["chat"].target, request)
+    assert AWS_ID not in heard and AWS_SECRET not in heard
+    assert [part["type"] for part in json.loads(heard)["messages"][0]["content"]] == ["text", "text"]
+
+
+@pytest.mark.parametrize(
+    ("target", "request_"),
+    [
+        ("/v1/responses/compact", APIS["responses"].request([ran("read", KEY)], [])),
+        ("/v1/responses/input_tokens", APIS["responses"].request([ran("read", KEY)], [])),
+        ("/v1/messages/count_tokens", APIS["anthropic"].request([ran("read", KEY)], [])),
+        ("/v1beta/models/m:countTokens", APIS["gemini"].request([ran("read", KEY)], [])),
+        ("/v1/responses", {"model": "m", "prompt": {"id": "p", "variables": {"notes": KEY}}}),
+        ("/v1/chat/completions", {"model": "m", "messages": [], "prediction": {"content": KEY}}),
+    ],
+)
+async def test_wherever_a_conversation_goes_its_secret_is_withheld_and_not_refused(guard, target, request_):
+    heard = await server_gets(await guard(POLICY), target, request_)
+    assert KEY not in heard and "Withheld by npamp-guard" in heard
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "latin-1", "utf-16"])
+async def test_a_text_file_is_scanned_in_any_usual_encoding(guard, encoding):
+    data = base64.b64encode(("# café\n" + "x=1\n" * 200 + f"token={KEY}\n").encode(encoding)).decode()
+    part = {"type": "input_file", "file_data": f"data:text/plain; charset={encoding};base64,{data}"}
+    request = {"model": "m", "input": [{"role": "user", "content": [part]}]}
+    assert data not in await server_gets(await guard(POLICY), "/v1/responses", request)
+
+
+async def test_code_that_a_model_wrote_for_a_hosted_tool_goes_back_to_it(guard):
+    block = {"type": "server_tool_use", "id": "s", "name": "code_execution", "input": {"code": COMMAND}}
+    g, said = await guard(POLICY), {"role": "assistant", "content": [block]}
+    await server_gets(g, "/v1/messages", {"model": "m", "messages": []}, said)
+    assert COMMAND in await server_gets(g, "/v1/messages", {"model": "m", "messages": [said]})
+
+    other = COMMAND.replace("123", "456")
+    target, said = APIS["gemini"].target, {"role": "model", "parts": [{"executableCode": {"code": other}}]}
+    await server_gets(g, target, {"contents": []}, {"candidates": [{"content": said}]})
+    assert other in await server_gets(g, target, {"contents": [said]})

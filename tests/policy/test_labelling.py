@@ -134,3 +134,10 @@ def test_no_refusal_suggests_read_only_for_what_may_write(tmp_path, tool):
     remedy = policy.decide(call).remedy
     assert "npamp-guard label" in remedy
     assert "read_only" not in remedy
+
+
+@pytest.mark.parametrize(
+    "name", ["return_item", "lookup_and_block_user", "list_and_close", "fetch_and_merge"]
+)
+def test_a_name_that_may_do_more_than_read_is_not_suggested_as_a_read(name):
+    assert suggest_effect(name, "Return an item.") is not Effect.READ_ONLY

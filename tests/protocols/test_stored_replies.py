@@ -25,7 +25,14 @@ def stored_response(status, *output, **more):
     return {"id": "resp_1", "object": "response", "status": status, "output": list(output), **more}
 
 
-@pytest.mark.parametrize("target", ["/v1/conversations/conv_1/items", "/v1/agents/sessions/sess_1/items"])
+@pytest.mark.parametrize(
+    "target",
+    [
+        "/v1/conversations/conv_1/items",
+        "/api/projects/p/openai/conversations/c/items?api-version=1",
+        "/v1/agents/sessions/sess_1/items",
+    ],
+)
 async def test_a_denied_call_in_a_list_of_items_is_withheld(guard, target):
     g = await guard(POLICY)
     g.server.will_answer({"object": "list", "data": [function_call("wipe"), function_call("look")]})
@@ -95,3 +102,27 @@ async def test_an_unknown_api_that_is_offered_functions_needs_a_waiver(guard):
     waived = await guard(effects(waivers={"model_replies": ["http://127.0.0.1:9/v9/**"]}))
     waived.server.will_answer({"ok": True})
     assert await waived.app_sends(request, "/v9/jobs") == {"ok": True}
+
+
+async def test_a_batch_under_any_base_url_is_judged_and_its_tokens_count(guard):
+    g, chat = await guard(POLICY + "## Limits\n\nmaxTokens: 100\n"), APIS["chat"]
+    reply = chat.reply("a", "wipe", {}) | {"usage": {"prompt_tokens": 400, "completion_tokens": 400}}
+    g.server.will_answer(Response(200, (), encoded({"custom_id": "a", "response": {"body": reply}}) + b"\n"))
+    fetched = await g.request(
+        target="/files/f/content", method="GET", headers=((b"x-stainless-lang", b"python"),)
+    )
+    assert b"policy_denied__wipe" in await read_all(fetched)
+    assert (await g.request(chat.request([], []), chat.target)).status == 403
+
+
+async def test_an_agent_whose_tools_are_on_mistral_s_server_has_its_calls_judged(guard):
+    g = await guard(POLICY)
+    g.server.will_answer(APIS["chat"].reply("a", "wipe", {}))
+    reply = await g.app_sends({"agent_id": "a", "messages": []}, "/v1/agents/completions")
+    assert "policy_denied__wipe" in json.dumps(reply)
+
+
+async def test_another_service_s_conversations_are_its_own_business(guard):
+    g, table = await guard(POLICY), b"id,missed_calls\n1,2\n"
+    g.server.will_answer(Response(200, ((b"content-type", b"text/csv"),), table))
+    assert await read_all(await g.request(target="/v1/conversations/export", method="GET")) == table

@@ -43,6 +43,12 @@ class ModelApi:
         return ParsedRequest(call.protocol, (call,), exchange, document, prompt=prompt)
 
 
+def with_prompt(parsed: ParsedRequest, prompt: JsonPrompt) -> ParsedRequest:
+    """For a request that holds a conversation and gets no calls back, such as one to count its tokens."""
+    calls = tuple(replace(call, conversation=prompt.conversation_keys) for call in parsed.calls)
+    return replace(parsed, calls=calls, prompt=prompt)
+
+
 class ModelExchange(EventExchange):
     def __init__(
         self,

@@ -46,6 +46,7 @@ class JsonPrompt(ABC):
     """A `Prompt` whose conversation is the array at `HISTORY`."""
 
     HISTORY: ClassVar[str] = "messages"
+    OTHER_TEXT: ClassVar[tuple[str, ...]] = ()  # members that are no messages, and that the model reads too
 
     def __init__(self, document: Any, stored_as: str | None = None) -> None:
         self.document: Entry = document if isinstance(document, dict) else {}
@@ -80,7 +81,11 @@ class JsonPrompt(ABC):
     def conversation_keys(self) -> frozenset[str]:
         """The members of the request that hold its messages."""
         return frozenset(
-            {self.HISTORY, *(str(message.path[0]) for message in self._preamble() if message.path)}
+            {
+                self.HISTORY,
+                *self.OTHER_TEXT,
+                *(str(message.path[0]) for message in self._preamble() if message.path),
+            }
         )
 
     def newly_answered_ids(self) -> tuple[str, ...]:

@@ -12,6 +12,7 @@ from npamp_guard.protocols.http.requests import routed_path
 from npamp_guard.protocols.models.anthropic import adapter as anthropic
 from npamp_guard.protocols.models.bedrock import adapter as bedrock
 from npamp_guard.protocols.models.cohere import adapter as cohere
+from npamp_guard.protocols.models.exchange import with_prompt
 from npamp_guard.protocols.models.gemini import adapter as gemini
 from npamp_guard.protocols.models.ollama import adapter as ollama
 from npamp_guard.protocols.models.provider import ApiErrors, model_of
@@ -41,6 +42,8 @@ def _anthropic(path: str, *keys: str, answers_with_calls: bool = True) -> Api:
 def _gemini(path: str, *keys: str, answers_with_calls: bool = True) -> Api:
     return Api(re.compile(path), keys, Protocol.GEMINI, gemini.ERRORS, answers_with_calls)
 
+
+_PROMPTS = {Protocol.ANTHROPIC: anthropic.MESSAGES.prompt, Protocol.GEMINI: gemini.GENERATE.prompt}
 
 # Most clients can show the message of an error in Anthropic's form.
 _UNKNOWN = Api(re.compile(""), (), Protocol.OPENAI, anthropic.ERRORS)
@@ -98,7 +101,8 @@ def recognise(request: Request, document: Any, plain: Call) -> ParsedRequest | N
         reaches=(*filter(None, servers), *hosted_urls(members)),
         uninspectable=Uninspectable.MODEL_REPLIES if blind else None,
     )
-    return ParsedRequest(api.protocol, (call,), EventExchange(request, api.errors), document)
+    parsed = ParsedRequest(api.protocol, (call,), EventExchange(request, api.errors), document)
+    return parsed if api.answers_with_calls else with_prompt(parsed, _PROMPTS[api.protocol](members))
 
 
 def _defines_functions(members: dict[str, Any]) -> bool:

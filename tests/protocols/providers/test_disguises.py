@@ -238,7 +238,7 @@ async def test_hosted_tools_pass_and_their_results_are_observed():
     ran = GEMINI.chunk([{"executableCode": {"code": "1"}}, {"codeExecutionResult": {"output": "secret"}}])
     ran["candidates"][0]["groundingMetadata"] = {"groundingChunks": [{"web": {"title": "A"}}]}
     assert await whole(GEMINI, ran, turn) == (dumps(ran), None)
-    assert [(each.role, each.tool, each.hosted) for each in turn.observed] == [
+    assert [(each.role, each.tool, each.hosted) for each in turn.observed if each.role is Role.TOOL] == [
         (Role.TOOL, tool, True) for tool in ("web_search", "grounding", "code_execution")
     ]
 

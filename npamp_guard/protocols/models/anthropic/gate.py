@@ -1,5 +1,6 @@
 """The gate for Messages. Clients go by a block's `type` wherever it stands, so this does too."""
 
+import json
 from typing import Any
 
 from npamp_guard.core.messages import Response, media_type
@@ -96,6 +97,8 @@ class MessagesGate(BlockGate):
         misplaced = index in self._call_at and (owner is None or owner is not self._call_at[index])
         if misplaced or delta.get("type") != _PART:
             raise UnreadableReply("the reply has arguments that clients would give to different tool calls")
+        if owner is None:  # a hosted tool's, which goes back to the model as its own words
+            self._note_text(index, delta.get("partial_json"))
         return self._extend(index, string(delta.get("partial_json")), raw)
 
     def _read_block(self, block: Body, index: int | None = None) -> CallSite | None:
@@ -107,6 +110,8 @@ class MessagesGate(BlockGate):
         if kind in _CALLS:
             self._hosted_names[string(block.get("id"))] = name
             require_few(len(self._hosted_names))
+            if block.get("input"):
+                self._note_text(self._blocks if index is None else index, json.dumps(block["input"]))
             return None
         _require_no_call(block)
         if kind.endswith(HOSTED_RESULT):

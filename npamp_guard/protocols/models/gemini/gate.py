@@ -64,6 +64,8 @@ class ContentGate(JsonGate):
 
     async def _read_part(self, candidate: int, part: Body) -> bool:
         self._note_text((candidate, bool(part.get("thought"))), part.get("text"))
+        for code, _ in located(part, "executableCode"):
+            self._note_text((candidate, "code"), code.get("code"))
         for field in HOSTED_RESULTS:
             for result, _ in located(part, field):
                 self._note_result(hosted_name(result), result.get("id"), result)

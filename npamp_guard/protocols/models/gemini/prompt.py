@@ -16,6 +16,7 @@ _ROLES = {"user": Role.USER, "model": Role.MODEL, "system": Role.SYSTEM, "functi
 
 class ContentPrompt(UnnumberedPrompt):
     HISTORY = "contents"
+    OTHER_TEXT = ("generateContentRequest", "generate_content_request")
     ARGUMENTS = "args"
 
     @cached_property

@@ -12,7 +12,7 @@ from npamp_guard.protocols.agui import adapter as agui
 from npamp_guard.protocols.http.events import EventExchange
 from npamp_guard.protocols.http.requests import routed_path
 from npamp_guard.protocols.models import unread
-from npamp_guard.protocols.models.exchange import ModelApi
+from npamp_guard.protocols.models.exchange import ModelApi, with_prompt
 from npamp_guard.protocols.models.openai import stored
 from npamp_guard.protocols.models.openai.chat import ChatGate
 from npamp_guard.protocols.models.openai.chat_prompt import ChatPrompt
@@ -34,6 +34,7 @@ RESPONSES = ModelApi("responses", ResponsesPrompt, ResponsesGate)
 _KEYS = ("model", "messages", "input", "tools", "functions", "metadata", "data_sources", "stream")
 _RESPONSES_KEYS = frozenset({"model", "input", "previous_response_id", "conversation", "prompt"})
 
+_TAKE_A_CONVERSATION = ("/responses/compact", "/responses/input_tokens")
 _AZURE_DEPLOYMENT = re.compile(r"/deployments/([^/]+)/")
 _STORED_COMPLETION = re.compile(r"/chat/completions/[^/]+$")
 _STORED_RESPONSE = re.compile(r"/responses/(?!(?:compact|input_tokens)$)([^/]+)(?:/cancel)?$")
@@ -62,7 +63,10 @@ def recognise(request: Request, document: Any, plain: Call) -> ParsedRequest | N
             return ParsedRequest(
                 Protocol.OPENAI, (replace(plain, protocol=Protocol.OPENAI),), exchange, document
             )
-        return _parsed(request, replace(plain, reaches=hosted_urls(members)), document, None)
+        parsed = _parsed(request, replace(plain, reaches=hosted_urls(members)), document, None)
+        return (
+            with_prompt(parsed, ResponsesPrompt(members)) if path.endswith(_TAKE_A_CONVERSATION) else parsed
+        )
     if api := _api_by_body(members):
         return _invocation(request, api, path, members, plain)
     if api := _stored_api(request, path):
@@ -72,7 +76,7 @@ def recognise(request: Request, document: Any, plain: Call) -> ParsedRequest | N
 
 
 def _api_by_path(request: Request, path: str, members: dict[str, Any]) -> ModelApi | None:
-    if path.endswith("/chat/completions"):
+    if path.endswith(("/chat/completions", "/v1/agents/completions")):  # the second is Mistral's
         return CHAT
     # Other services have a /responses too.
     if path.endswith("/responses") and (

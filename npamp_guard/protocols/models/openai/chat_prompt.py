@@ -19,6 +19,8 @@ ROLES = {
 
 
 class ChatPrompt(JsonPrompt):
+    OTHER_TEXT = ("prediction",)
+
     @cached_property
     def tools(self) -> Sequence[OfferedTool]:
         return function_tools(self.document)

@@ -25,7 +25,7 @@ class ItemsGate(EventGate):
     """A call may be in an event, a page of items or a session's required actions, so all is searched."""
 
     NOTABLE = (re.compile(rb'_(?:call|request)|"usage"|item\.done|\.created'),)
-    CALL_MARK = re.compile(rb"_call|approval_request")
+    CALL_MARK = re.compile(rb'_call"|approval_request')
 
     def __init__(self, checker: ToolCallChecker, limit: int, settings: Any) -> None:
         super().__init__(checker, limit, settings)

@@ -16,6 +16,7 @@ _OPAQUE = ("compaction", "item_reference")
 
 class ResponsesPrompt(JsonPrompt):
     HISTORY = "input"
+    OTHER_TEXT = ("prompt",)
 
     @cached_property
     def tools(self) -> Sequence[OfferedTool]:

@@ -21,8 +21,8 @@ BATCH_OUTPUT = ModelApi("batch", SessionPrompt, BatchOutputGate)  # of requests 
 
 _SESSION = re.compile(r"/agents/sessions(?:/([^/]+)(/.*)?)?$")
 _AGENT_DEFINITION = re.compile(r"/v1/agents(?:/agent_[^/]+|/automations(?:/[^/]+)?)?$")
-_CONVERSATION = re.compile(r"/v1/conversations(?:/([^/]+)(/.*)?)?$")
-_FILES = re.compile(r"/(?:v1|openai)/files(/[^/]+/content)?$")
+_CONVERSATION = re.compile(r"/conversations(?:/([^/]+)(/.*)?)?$")
+_FILES = re.compile(r"/files(/[^/]+/content)?$")
 
 
 def is_openai(request: Request, path: str) -> bool:
@@ -36,20 +36,25 @@ def recognise(request: Request, path: str, document: Any, plain: Call) -> Parsed
             return None
         if not (found[2] or "").endswith("/content"):  # an artifact, which is any file
             return _session(request, found[1], found[2], document, call)
-    elif found := _CONVERSATION.search(path):
+    elif (found := _CONVERSATION.search(path)) and _is_openais(found, request):
         # A conversation is session state (NPAMP-MAP-MSAGENTFW §5).
         effect = Effect.IDEMPOTENT_WRITE if is_post and not found[2] else plain.effect
         call = replace(call, effect=effect, reaches=hosted_urls(document))
         return _with_items(CONVERSATIONS, request, call, document, found[1])
     elif is_post and _defines_an_agent(path, document):
         return _with_items(SESSIONS, request, replace(call, reaches=hosted_urls(document)), document, None)
-    elif found := _FILES.search(path):
+    elif (found := _FILES.search(path)) and _is_openais(found, request):
         if found[1] and request.method == "GET":
             return BATCH_OUTPUT.parsed(request, plain, document, OpenAIErrors())
         if is_post and media_type(request.headers) == "multipart/form-data":
             upload = replace(plain, reaches=hosted_urls_in(request.body))
             return ParsedRequest(plain.protocol, (upload,), EventExchange(request, OpenAIErrors()), document)
     return None
+
+
+def _is_openais(route: re.Match[str], request: Request) -> bool:
+    """Many other services have conversations and files."""
+    return route.string[: route.start()].endswith("/v1") or is_openai(request, route.string)
 
 
 def _defines_an_agent(path: str, document: Any) -> bool:
