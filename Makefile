@@ -26,6 +26,7 @@ bench: .venv/has-dev .venv-bench/has-fastmcp
 	$(BIN)/python -m benchmarks.run
 	$(BIN)/python -m benchmarks.heavy
 	$(BIN)/python -m benchmarks.agents
+	$(BIN)/python -m benchmarks.detectors
 	$(BIN)/python -m benchmarks.recovery
 	$(BIN)/python -m benchmarks.audit
 	$(BIN)/python -m benchmarks.console

@@ -7,6 +7,7 @@ from npamp_guard.core.messages import Delivery, Request
 from npamp_guard.formats import sse
 from npamp_guard.protocols.agui.adapter import RUN
 from npamp_guard.protocols.models.checker import ToolCallChecker
+from npamp_guard.protocols.models.exchange import ModelExchange
 from npamp_guard.protocols.models.openai.adapter import CHAT, RESPONSES
 from npamp_guard.protocols.reader import Recogniser
 from npamp_guard.settings.model import Limits
@@ -61,7 +62,9 @@ def read(method, target, body=None, **headers):
 
 
 def api_of(parsed):
-    return next((api for api in APIS if type(parsed.prompt) is api.prompt), None)
+    """Which of `APIS` gates the reply, if any. A count of tokens has a prompt, and no gate."""
+    is_gated = isinstance(parsed.exchange, ModelExchange)
+    return next((api for api in APIS if is_gated and type(parsed.prompt) is api.prompt), None)
 
 
 def gate_for(api, judge, limit, document=None):
