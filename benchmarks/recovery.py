@@ -41,8 +41,8 @@ def main(lab: Lab) -> None:
                 lab.enter_context(socket.create_connection((host, int(port)))).send(b"\x16\x03\x01")
         pair.link.cut()
 
-    measure("The egress is killed; with its start-up", pair.egress.kill, pair.egress.start)
-    measure("The ingress is killed; with its start-up", pair.ingress.kill, pair.ingress.start)
+    measure("The egress is killed, and started again", pair.egress.kill, pair.egress.start)
+    measure("The ingress is killed, and started again", pair.ingress.kill, pair.ingress.start)
     measure("The link is silent", pair.link.stall, pair.link.resume)
     measure("The log cannot grow", lambda: limit_files(1), lambda: limit_files(-1))
     measure("Redis is down", redis.close, redis.start)
