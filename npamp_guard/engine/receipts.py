@@ -33,8 +33,7 @@ def fingerprint_of(call: Call) -> str:
         what = [call.protocol, call.method, call.url, call.arguments, call.content]
     if call.size <= LARGE_BYTES:
         return hashlib.sha256(json.dumps([call.agent, what], sort_keys=True).encode()).hexdigest()
-    # The same text, made in pieces so that the GIL is not kept. They are large, because `update` lets go of
-    # the GIL and takes it back, and a thread that does so every millisecond is never asked to hand it over.
+    # The same text, made in pieces so that the GIL is not kept. They are large enough to need no `GilYield`.
     digest, text = hashlib.sha256(), json.JSONEncoder(sort_keys=True).iterencode([call.agent, what])
     for pieces in batched(text, 1 << 16):
         digest.update("".join(pieces).encode())

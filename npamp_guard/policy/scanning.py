@@ -11,6 +11,7 @@ from urllib.parse import unquote_to_bytes
 
 from cachetools import LRUCache
 
+from npamp_guard.core.offload import GilYield
 from npamp_guard.policy import media
 from npamp_guard.policy.detectors import Detector, Finding, Search, compiled, replaced
 from npamp_guard.policy.globs import PatternSet
@@ -132,6 +133,7 @@ class _Walk:
         self._texts: list[str] = []
         self._places: list[tuple[str, _Trail]] = []
         self._chars = 0
+        self._yield = GilYield()
         self.suspects: list[Suspect] = []
 
     def visit(self, value: Any, label: str, trail: _Trail) -> None:
@@ -176,6 +178,7 @@ class _Walk:
     def flush(self) -> None:
         if not self._texts:
             return
+        self._yield.if_due()
         result = self._scanner.scan_batch(self._texts)
         self._search.count(result.candidates)
         for at, hits in result.hits:
