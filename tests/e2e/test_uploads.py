@@ -29,6 +29,15 @@ def test_a_large_binary_file_passes_unless_it_holds_a_credential(pair, lab):
     assert [seen.body for seen in server.requests] == [noise]
 
 
+def test_a_long_array_of_short_strings_is_scanned_to_its_end(pair, lab):
+    server, rows = lab.raw(), ["abc"] * 200_000
+    with pair.client() as client:
+        hidden = client.post(server.origin, json=[*rows, TOKEN.decode().replace("_", "%5F")])
+        harmless = client.post(server.origin, json=[*rows, "a%20b"])
+    assert (hidden.status_code, harmless.status_code) == (403, 200)
+    assert [seen.body for seen in server.requests] == [harmless.request.content]
+
+
 @pytest.mark.parametrize(
     ("body", "status"),
     [
