@@ -4,6 +4,8 @@ import json
 from collections.abc import Collection, Mapping
 from typing import Any
 
+import jiter
+
 from npamp_guard.core.errors import Unjudgeable
 from npamp_guard.core.offload import LARGE_BYTES
 from npamp_guard.core.text import printable
@@ -12,7 +14,7 @@ from npamp_guard.formats import large_json
 MAX_DEPTH = 128
 MANY_VALUES = 200_000  # more would keep the GIL for too long in one call of the C decoder
 _CONTAINERS = (dict, list)
-_QUICK_TO_COUNT = 1 << 14  # characters. In a longer text, it is quicker to walk the values
+_QUICK_TO_COUNT = 1 << 14  # bytes. In a longer text, it is quicker to walk the values
 
 
 class NotJson(ValueError):
@@ -44,11 +46,25 @@ _decoder_of_constants = json.JSONDecoder(object_pairs_hook=_unique, parse_consta
 
 def loads(data: bytes | str, *, constants: bool = False) -> Any:
     """Clean UTF-8 JSON, with no repeated key, at most `MAX_DEPTH` deep."""
+    raw = data if isinstance(data, bytes) else data.encode(errors="surrogatepass")
+    if len(raw) > LARGE_BYTES and raw.count(b",") > MANY_VALUES:
+        value = _by_the_standard_parser(data, constants, in_runs=True)
+    else:
+        try:
+            value = jiter.from_json(raw, allow_inf_nan=False, cache_mode="keys", catch_duplicate_keys=True)
+        except ValueError:
+            value = _by_the_standard_parser(data, constants, in_runs=False)
+    if len(raw) > _QUICK_TO_COUNT or raw.count(b"{") + raw.count(b"[") > MAX_DEPTH:
+        _check_depth(value)
+    return value
+
+
+def _by_the_standard_parser(data: bytes | str, constants: bool, *, in_runs: bool) -> Any:
+    """A third of jiter's speed. It tells the faults apart, and takes the lone surrogates that Python sends."""
+    decoder = _decoder_of_constants if constants else _decoder
     try:
         text = data if isinstance(data, str) else data.decode()
-        has_many_values = len(text) > LARGE_BYTES and text.count(",") > MANY_VALUES
-        decoder = _decoder_of_constants if constants else _decoder
-        value = large_json.decode(decoder, text) if has_many_values else decoder.decode(text)
+        return large_json.decode(decoder, text) if in_runs else decoder.decode(text)
     except RecursionError:
         raise Ambiguous(f"the JSON is nested more than {MAX_DEPTH} deep") from None
     except (UnicodeDecodeError, json.JSONDecodeError):
@@ -57,9 +73,6 @@ def loads(data: bytes | str, *, constants: bool = False) -> Any:
         raise
     except ValueError:
         raise Ambiguous("a JSON number has too many digits") from None
-    if len(text) > _QUICK_TO_COUNT or text.count("{") + text.count("[") > MAX_DEPTH:
-        _check_depth(value)
-    return value
 
 
 def has_constant(value: Any) -> bool:
@@ -90,5 +103,5 @@ def dumps(value: Any) -> bytes:
 def require_exact_keys(members: Mapping[str, Any], protocol_keys: Collection[str]) -> None:
     """Go and .NET match keys without regard to case, so `Method` may be the method that a server runs."""
     for key in members:
-        if key not in protocol_keys and any(key.casefold() == known.casefold() for known in protocol_keys):
+        if key not in protocol_keys and key.casefold() in map(str.casefold, protocol_keys):
             raise Ambiguous(f"the key `{printable(key)}` differs from a protocol key only in letter case")

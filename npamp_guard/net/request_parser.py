@@ -103,7 +103,7 @@ class RequestParser:
             body = self._chunks.take_from(self.unparsed)
             self.in_body = not self._chunks.message.complete
             return body
-        body = bytes(self.unparsed[: self._left])
+        body = bytes(memoryview(self.unparsed)[: self._left])
         del self.unparsed[: self._left]
         self._left -= len(body)
         self.in_body = self._left > 0

@@ -22,4 +22,5 @@ MAX_BRACE_RANGE = 64  # a longer `{1..N}` is judged by its ends
 
 MAX_DETECTOR_CANDIDATES = 50_000  # stretches of one call that look like sensitive data
 REMEMBERED_SCANS = 16_384  # digests of text that was scanned, and the findings in it
+MAX_REMEMBERED_MESSAGES = 10_000  # of one history; later ones are walked at each turn
 REMEMBERED_ANSWERS = 1024  # in each cache

@@ -9,13 +9,14 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 from urllib.parse import unquote_to_bytes
 
+import msgspec
 from cachetools import LRUCache
 
 from npamp_guard.core.offload import GilYield
 from npamp_guard.policy import media
 from npamp_guard.policy.detectors import Detector, Finding, Search, compiled, replaced
 from npamp_guard.policy.globs import PatternSet
-from npamp_guard.policy.limits import REMEMBERED_SCANS
+from npamp_guard.policy.limits import MAX_REMEMBERED_MESSAGES, REMEMBERED_SCANS
 
 type Path = tuple[str | int, ...]
 type _Trail = tuple[_Trail, str | int] | None  # a path that shares its beginning with its siblings'
@@ -34,6 +35,7 @@ _MARGIN_BYTES = 512  # decoded on each side of a disguise, and then up to the en
 _LABEL_CHARS = 64
 _BATCH_CHARS = 4096  # short strings are scanned together, up to this much
 _CACHED_CHARS = 1024  # less is quicker to scan than to look up
+_RUN_MESSAGES = 6  # of a history, that are remembered together
 
 
 class Hit(NamedTuple):
@@ -104,15 +106,18 @@ class Scanner:
             return self._scanned(texts, data)
         digest = hashlib.sha256(array("Q", [len(texts), *map(len, texts)]))
         digest.update(data)
-        key = digest.digest()
-        with self._lock:
-            result = self._results.get(key)
-        if result is None:
-            result = self._scanned(texts, data)
-            if _cost(result) <= REMEMBERED_SCANS:
-                with self._lock:
-                    self._results[key] = result
+        if (result := self.recall(key := digest.digest())) is None:
+            self.remember(key, result := self._scanned(texts, data))
         return result
+
+    def recall(self, key: bytes) -> _Result | None:
+        with self._lock:
+            return self._results.get(key)
+
+    def remember(self, key: bytes, result: _Result) -> None:
+        if _cost(result) <= REMEMBERED_SCANS:
+            with self._lock:
+                self._results[key] = result
 
     def _scanned(self, texts: list[str], joined: bytes) -> _Result:
         if len(texts) > 1 and not self._patterns.matching(joined):
@@ -144,12 +149,33 @@ class _Walk:
                     self._add(key, "", (trail, A_KEY))
                 (self._add if is_text else self.visit)(member, key[-_LABEL_CHARS:], (trail, key))
         elif isinstance(value, list):
-            for at, item in enumerate(value):
-                self.visit(item, label, (trail, at))
+            is_history = self._media_keys and trail is not None and trail[0] is None
+            visited = self._visit_runs(value, label, trail) if is_history else 0
+            for at in range(visited, len(value)):
+                self.visit(value[at], label, (trail, at))
         elif isinstance(value, str):
             self._add(value, label, trail)
         elif isinstance(value, int) and abs(value) > 9999:
             self._add(str(value), label, trail)
+
+    def _visit_runs(self, messages: list[Any], label: str, trail: _Trail) -> int:
+        """Passes over each run of messages that was found clean before. Returns where the last run ends."""
+        starts = range(0, min(len(messages) - _RUN_MESSAGES + 1, MAX_REMEMBERED_MESSAGES), _RUN_MESSAGES)
+        for start in starts:
+            run = messages[start : start + _RUN_MESSAGES]
+            self._yield.if_due()
+            key = _run_key(run, _path(trail))
+            if key and (known := self._scanner.recall(key)):
+                self._search.count(known.candidates)
+                continue
+            self.flush()
+            suspects, candidates = len(self.suspects), self._search.candidates
+            for at, message in enumerate(run, start):
+                self.visit(message, label, (trail, at))
+            self.flush()
+            if key and len(self.suspects) == suspects:
+                self._scanner.remember(key, _Result((), self._search.candidates - candidates))
+        return len(starts) * _RUN_MESSAGES
 
     def _add(self, value: str, label: str, trail: _Trail) -> None:
         if label in self._media_keys and media.is_field(path := _path(trail)):
@@ -219,6 +245,14 @@ def _disguised_stretches(data: bytes) -> Iterator[tuple[int, int]]:
 def _hit(data: bytes, finding: Finding) -> Hit:
     before = data[max(finding.start - _LABEL_CHARS, 0) : finding.start]
     return Hit(finding, before, hashlib.sha256(data[finding.start : finding.end]).hexdigest())
+
+
+def _run_key(messages: list[Any], path: Path) -> bytes | None:
+    """Longer than the key of a batch, so never the same as one."""
+    try:
+        return b"run" + hashlib.sha256(msgspec.msgpack.encode((path, messages))).digest()
+    except (UnicodeEncodeError, OverflowError):  # a lone surrogate, or an integer beyond 64 bits
+        return None
 
 
 def _cost(result: _Result) -> int:
