@@ -3,8 +3,9 @@
 import contextlib
 import os
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
+
+from msgspec import Struct, field
 
 from npamp_guard.app_side.install import install
 from npamp_guard.app_side.run_file import FILE_NAME, Run
@@ -18,8 +19,7 @@ from npamp_guard.service.guard import Guard
 _LOOPBACK_WITHOUT_PROXY = dict.fromkeys(("no_proxy", "NO_PROXY"), "localhost,127.0.0.1,::1,0.0.0.0")
 
 
-@dataclass(frozen=True, slots=True)
-class App:
+class App(Struct, frozen=True):
     command: Sequence[str]
     without_secrets: Callable[[Mapping[str, str]], dict[str, str]] = dict  # an environment, with placeholders
     env_files: Mapping[str, bytes] = field(default_factory=dict)  # with placeholders, for a sandbox to show
@@ -54,7 +54,8 @@ def _environment(app: App, guard: Guard, folder: Path, proxy_url: str, token: st
     """Every file that it names is in `folder`, which holds nothing that the app may not read."""
     settings = guard.services.settings
     folder.mkdir()
-    roots = trust.write_bundle(folder / "roots.pem", settings.folder / trust.CA_CERTIFICATE)
+    roots = folder / "roots.pem"
+    roots.write_bytes(trust.bundle(settings.folder / trust.CA_CERTIFICATE))
     run = Run(
         path=str(folder / FILE_NAME),
         proxy_url=proxy_url,

@@ -1,11 +1,11 @@
 import json
 import textwrap
 import time
-from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
 import typer
+from msgspec import to_builtins
 
 from npamp_guard.cli.options import ConfigOption
 from npamp_guard.cli.stored import with_store
@@ -33,7 +33,7 @@ def list_waiting(context: typer.Context, config: ConfigOption = None, as_json: J
     calls = with_store(context, config, lambda store: WaitingRoom(store).waiting())
     if as_json:
         for call in calls:
-            print(json.dumps(asdict(call)))
+            print(json.dumps(to_builtins(call)))
     elif calls:
         print("\n\n".join(map(_describe, calls)))
         print("\nAnswer with: npamp-guard approvals approve ID, or deny ID")

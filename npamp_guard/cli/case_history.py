@@ -1,9 +1,9 @@
 """`history` in a case: the conversation before its call."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
+from npamp_guard.core.copying import replace
 from npamp_guard.core.errors import InputError
 from npamp_guard.core.prompt import Message, Role
 from npamp_guard.core.provenance import Provenance, Source

@@ -1,9 +1,10 @@
 """The file of `test --cases`: JSON Lines of calls, each with the decision that is expected of it."""
 
 import json
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from msgspec import Struct
 
 from npamp_guard.cli.case_history import read_history
 from npamp_guard.core.errors import InputError
@@ -17,8 +18,7 @@ OUTCOMES = ("allow", "deny", "require_approval", POLICY_ERROR)
 _KEYS = ("id", "tool", "input", "policy", "expected", "user", "history")
 
 
-@dataclass(frozen=True, slots=True)
-class Case:
+class Case(Struct, frozen=True):
     id: Any
     tool: str
     arguments: Any

@@ -1,11 +1,11 @@
 import json
 import sys
 from collections import Counter
-from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated
 
 import typer
+from msgspec import Struct, field
 
 from npamp_guard.cli.case_history import provenance_of
 from npamp_guard.cli.cases import POLICY_ERROR, Case, read_cases, read_json, read_user
@@ -14,6 +14,7 @@ from npamp_guard.cli.guard_options import PolicyOption
 from npamp_guard.cli.options import ConfigOption, settings_or_defaults
 from npamp_guard.cli.stored import has_state, read_state
 from npamp_guard.core.calls import Call, Effect, EffectSource, Origin, Protocol, Verdict, denial
+from npamp_guard.core.copying import replace
 from npamp_guard.core.errors import InputError
 from npamp_guard.core.provenance import Source
 from npamp_guard.core.server_keys import server_url
@@ -74,8 +75,7 @@ def command(
         _print_verdict(result)
 
 
-@dataclass(slots=True)
-class _Bench:
+class _Bench(Struct):
     settings: Settings
     explicit: Path | None
     config: Path | None

@@ -1,9 +1,9 @@
 import itertools
 import json
-from dataclasses import asdict
 from typing import Annotated
 
 import typer
+from msgspec import to_builtins
 
 from npamp_guard.cli.options import ConfigOption
 from npamp_guard.cli.stored import with_store
@@ -37,7 +37,7 @@ def list_tools(
     tools = [tool.shown(mask_secrets) for tool in pinned]
     if as_json:
         for tool in tools:
-            print(json.dumps(asdict(tool)))
+            print(json.dumps(to_builtins(tool)))
         return
     if not tools:
         print("No server has listed tools yet.")

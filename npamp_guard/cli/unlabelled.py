@@ -1,8 +1,9 @@
 """The tools that were seen, and that are destructive only because nobody has said what they do."""
 
-from dataclasses import dataclass, replace
+from msgspec import Struct
 
 from npamp_guard.core.calls import TOOL_CALL, Call, Effect, EffectSource, Protocol
+from npamp_guard.core.copying import replace
 from npamp_guard.core.server_keys import server_url
 from npamp_guard.policy import Policy
 from npamp_guard.policy.globs import has_wildcard
@@ -10,8 +11,7 @@ from npamp_guard.policy.suggestions import suggest_effect
 from npamp_guard.state import Catalogue, OfferedTools, Store
 
 
-@dataclass(frozen=True, slots=True)
-class Seen:
+class Seen(Struct, frozen=True):
     call: Call  # with the tool's description, and no arguments
 
     @property

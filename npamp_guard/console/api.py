@@ -3,12 +3,12 @@
 import re
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 from cachetools import LRUCache
+from msgspec import Struct, to_builtins
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
@@ -16,6 +16,7 @@ from starlette.routing import Route
 from npamp_guard.console.changes import Piece, marked_words
 from npamp_guard.console.limits import MAX_ENDINGS, MAX_TOOLS_SHOWN, MAX_WAITING_SHOWN
 from npamp_guard.console.log_queries import LogQueries, LogUnavailable
+from npamp_guard.core.copying import replace
 from npamp_guard.evidence import Evidence
 from npamp_guard.formats.strict_json import dumps
 from npamp_guard.policy import mask_secrets
@@ -23,8 +24,7 @@ from npamp_guard.state import Answer, Catalogue, PinnedTool, StateUnavailable, S
 from npamp_guard.tunnel import PeerStatus
 
 
-@dataclass(frozen=True, slots=True)
-class LiveGuard:
+class LiveGuard(Struct, frozen=True):
     """What only the guard that a console runs in can tell it."""
 
     evidence: Evidence
@@ -32,8 +32,7 @@ class LiveGuard:
     peers: Callable[[], list[PeerStatus]]
 
 
-@dataclass(frozen=True, slots=True)
-class Sources:
+class Sources(Struct, frozen=True):
     logs: Sequence[Path]
     store: Store | None  # None for a log that came without its guard's state
     guard: LiveGuard | None = None
@@ -99,10 +98,12 @@ class Api:
         guard = self._sources.guard
         state: dict[str, Any] = {
             "time": time.time(),
-            "operator": asdict(request.user),
+            "operator": to_builtins(request.user),
             "is_guard": guard is not None,
             "warnings": [],
-            "peers": [asdict(replace(p, counters=dict(p.counters))) for p in guard.peers()] if guard else [],
+            "peers": [to_builtins(replace(p, counters=dict(p.counters))) for p in guard.peers()]
+            if guard
+            else [],
         }
         if guard and guard.observes:
             state["warnings"].append("Observing only: every call is forwarded, whatever the decision shown.")
@@ -121,9 +122,9 @@ class Api:
             [*list(waiting)[:MAX_WAITING_SHOWN], *(id_ for id_ in shown if id_ in waiting)]
         )
         return state | {
-            "waiting": [asdict(waiting[id_]) for id_ in listed],
+            "waiting": [to_builtins(waiting[id_]) for id_ in listed],
             "waiting_count": len(waiting),
-            "ended": {id_: asdict(ending) for id_, ending in endings.items()},
+            "ended": {id_: to_builtins(ending) for id_, ending in endings.items()},
         }
 
     async def calls(self, request: Request) -> Response:
@@ -152,7 +153,7 @@ class Api:
         return _json({"tools": [self._tool(tool) for tool in tools[:MAX_TOOLS_SHOWN]], "count": len(tools)})
 
     def _tool(self, tool: PinnedTool) -> dict[str, Any]:
-        shown = asdict(tool.shown(mask_secrets))
+        shown: dict[str, Any] = to_builtins(tool.shown(mask_secrets))
         if (change := tool.change_id) is None:
             return shown
         if change not in self._marked:

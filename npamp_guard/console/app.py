@@ -3,10 +3,10 @@
 import asyncio
 import contextlib
 import secrets
-from dataclasses import dataclass
 from importlib import resources
 from pathlib import PurePath
 
+from msgspec import Struct
 from starlette.applications import Starlette
 from starlette.requests import Request
 from starlette.responses import Response
@@ -26,8 +26,7 @@ _PAGE = resources.files(__package__) / "page"
 _FILES = {f"/{file.name}": file for file in _PAGE.iterdir()} | {"/": _PAGE / "index.html"}
 
 
-@dataclass(frozen=True, slots=True)
-class RunningConsole:
+class RunningConsole(Struct, frozen=True):
     address: Address
     url: str  # with its token
     _server: Running

@@ -1,8 +1,8 @@
 """Calls and events as the page shows and searches them. Fields and kinds that it has no name for are kept."""
 
-from dataclasses import asdict
 from typing import Any
 
+from msgspec import to_builtins
 from pydantic_core import to_json
 
 from npamp_guard.console.sources import sources_of
@@ -123,7 +123,7 @@ def detail(entry: CallRow | Record) -> Json:
     return {
         "name": row_name(entry),
         "fate": entry.fate,
-        "ruling": asdict(entry.ruling),
+        "ruling": to_builtins(entry.ruling),
         "ending": ending_text(entry),
         "approver": entry.approver,
         "held_ms": entry.held_ms,

@@ -4,10 +4,10 @@ import itertools
 import sqlite3
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from weakref import WeakKeyDictionary
 
+from msgspec import Struct
 from pydantic_core import from_json, to_json
 
 from npamp_guard.console import limits
@@ -30,8 +30,7 @@ CREATE TABLE records (position INTEGER PRIMARY KEY, data);
 type Entry = tuple[int, CallRow | Record]  # a position, and the call or event there
 
 
-@dataclass(frozen=True, slots=True)
-class Filter:
+class Filter(Struct, frozen=True):
     text: str = ""  # every word must occur
     fate: str = ""  # or `calls`, or `events`
     effect: str = ""
@@ -48,8 +47,7 @@ class Filter:
         return " AND ".join(sql for sql, _ in terms) or "1", [value for _, value in terms]
 
 
-@dataclass(slots=True)
-class Scope:
+class Scope(Struct):
     """A run or, under `serve`, an agent."""
 
     name: str

@@ -10,11 +10,11 @@ import select
 import sqlite3
 import sys
 import time
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from cachetools import LRUCache
+from msgspec import to_builtins
 
 from npamp_guard.console import entries, limits
 from npamp_guard.console.entries import Json
@@ -69,7 +69,7 @@ def _calls(index: CallIndex, upto: int | None, **wanted: str) -> Json:
         "has_older": len(found) > limits.PAGE_ROWS,
         "newer": index.count_after(Filter(**wanted), upto) if upto else 0,
         "total": index.calls,
-        "scopes": [asdict(scope) for scope in index.scopes],
+        "scopes": [to_builtins(scope) for scope in index.scopes],
     }
 
 

@@ -3,9 +3,9 @@
 import asyncio
 import contextlib
 import socket
-from dataclasses import dataclass
 
 import uvicorn
+from msgspec import Struct
 from starlette.types import ASGIApp
 
 from npamp_guard.console.limits import CLOSE_SECONDS, MAX_CONNECTIONS
@@ -18,8 +18,7 @@ class _Guest(uvicorn.Server):
         return contextlib.nullcontext()  # they are the guard's
 
 
-@dataclass(frozen=True, slots=True)
-class Running:
+class Running(Struct, frozen=True):
     address: Address
     url: str
     _server: uvicorn.Server

@@ -9,7 +9,8 @@ import contextlib
 import errno
 import socket
 from collections.abc import Callable
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from npamp_guard.contain.inside.netlink import logged_packets
 from npamp_guard.contain.inside.network import Sockets
@@ -20,8 +21,7 @@ _TCP_CHECKSUM = 16
 _PROTOCOL_NAMES = {socket.IPPROTO_UDP: "udp", socket.IPPROTO_ICMP: "icmp", socket.IPPROTO_ICMPV6: "icmp"}
 
 
-@dataclass(frozen=True, slots=True)
-class _Packet:
+class _Packet(Struct, frozen=True):
     data: bytes
     header_bytes: int
     protocol: int

@@ -4,8 +4,9 @@ import os
 import ssl
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
+
+from msgspec import Struct
 
 from npamp_guard.contain.files.own import own_files, secrets_in
 from npamp_guard.contain.files.plan import FilePlan, plan_files
@@ -25,8 +26,7 @@ _SYSTEM_BUNDLES = (
 )
 
 
-@dataclass(frozen=True, slots=True)
-class Workload:
+class Workload(Struct, frozen=True):
     command: Sequence[str]
     environment: Mapping[str, str]
     replaced: Mapping[str, bytes]  # files that it is shown with other contents

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-from dataclasses import replace
 from urllib.parse import urlsplit
 
 from cachetools import TTLCache
@@ -11,6 +10,7 @@ from npamp_guard.contain import limits
 from npamp_guard.contain.relay import Connection, relay
 from npamp_guard.core.calls import Call, Outcome, Protocol, Verdict, denial
 from npamp_guard.core.connect import connect, resolve
+from npamp_guard.core.copying import replace
 from npamp_guard.core.errors import NotDelivered, Refused
 from npamp_guard.core.messages import Request
 from npamp_guard.core.streams import start_now

@@ -6,9 +6,10 @@ import logging
 import socket
 import tempfile
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+
+from msgspec import Struct
 
 from npamp_guard.contain import preparation, publishing
 from npamp_guard.contain.channel import Channel
@@ -31,8 +32,7 @@ log = logging.getLogger(__name__)
 _LAST_RECORDS_SECONDS = 0.5
 
 
-@dataclass(frozen=True, slots=True)
-class GuardParts:
+class GuardParts(Struct, frozen=True):
     """What the sandbox needs of the running guard."""
 
     settings: Settings

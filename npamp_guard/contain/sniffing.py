@@ -3,7 +3,8 @@
 import contextlib
 import re
 import ssl
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from npamp_guard.contain.limits import SNIFFED_BYTES
 
@@ -15,8 +16,7 @@ _START_OF_A_REQUEST_LINE = re.compile(
 _HOST_FIELD = re.compile(rb"\nhost:[ \t]*([\w.-]+)", re.IGNORECASE)
 
 
-@dataclass(frozen=True, slots=True)
-class Opening:
+class Opening(Struct, frozen=True):
     is_web: bool  # HTTP, or TLS that may hold it
     host: str | None = None
 

@@ -4,8 +4,9 @@ import asyncio
 import typing
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
+
+from msgspec import Struct
 
 from npamp_guard.core.calls import Call, Outcome, TraceFacts, Verdict
 from npamp_guard.core.errors import TransportFailure
@@ -165,8 +166,7 @@ class Exchange:
         return server
 
 
-@dataclass(slots=True)
-class ParsedRequest:
+class ParsedRequest(Struct):
     protocol: str
     calls: tuple[Call, ...]  # more than one for a batch; all must be allowed
     exchange: Exchange

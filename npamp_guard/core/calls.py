@@ -1,8 +1,9 @@
 """What the policy is asked about, and what it answers."""
 
-from dataclasses import dataclass
 from enum import IntEnum, StrEnum
 from typing import TYPE_CHECKING, Any
+
+from msgspec import Struct
 
 from npamp_guard.core.copying import replace
 from npamp_guard.core.user import NOBODY, User
@@ -123,8 +124,7 @@ class Outcome(StrEnum):
     RELEASED = "released"  # a tool call in a reply, handed to the app
 
 
-@dataclass(frozen=True)
-class Call:
+class Call(Struct, frozen=True):
     protocol: str
     method: str  # `tools/call`, `SendMessage`, `chat`, `GET`. Every tool call has `tool` set
     effect: Effect  # as derived here, before the policy's labels and the peer's claim
@@ -156,8 +156,7 @@ class Call:
         return replace(self, arguments=None, content=None, identity=None, provenance=None)
 
 
-@dataclass(frozen=True)
-class Verdict:
+class Verdict(Struct, frozen=True):
     decision: Decision
     effect: Effect  # the one that was judged
     rule: str  # a stable name, such as `effects.destructive` or a rule's id
@@ -187,8 +186,7 @@ def denial(rule: str, reason: str, remedy: str = "", effect: Effect = Effect.DES
     return Verdict(Decision.DENY, effect, rule, reason, remedy)
 
 
-@dataclass(frozen=True, slots=True)
-class Usage:
+class Usage(Struct, frozen=True):
     """What a model's reply says that it cost."""
 
     model: str | None
@@ -196,8 +194,7 @@ class Usage:
     output_tokens: int
 
 
-@dataclass(frozen=True)
-class TraceFacts:
+class TraceFacts(Struct, frozen=True):
     """What is known of a call that matters to its record and span, but not to the policy."""
 
     request_id: object = None

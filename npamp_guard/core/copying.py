@@ -1,15 +1,10 @@
-"""`dataclasses.replace` at a tenth of the cost, for the records that every call copies several times."""
+"""msgspec's `replace`, under the signature whose field names and types mypy checks."""
 
 from typing import TYPE_CHECKING
 
 __all__ = ["replace"]
 
 if TYPE_CHECKING:
-    from dataclasses import replace  # whose arguments mypy checks
+    from dataclasses import replace
 else:
-
-    def replace(record, /, **changes):
-        """For a dataclass with no slots and no `__post_init__`."""
-        copy = object.__new__(type(record))
-        vars(copy).update(vars(record), **changes)
-        return copy
+    from msgspec.structs import replace

@@ -11,7 +11,8 @@ things moving:
 """
 
 import asyncio
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from npamp_guard.core import heap
 from npamp_guard.core.calls import NO_MEMORY, denial
@@ -29,8 +30,7 @@ class NoMemory(Refused):
         super().__init__(denial(NO_MEMORY, reason, "Try again shortly, or raise `limits.memory_bytes`."))
 
 
-@dataclass(slots=True, eq=False)
-class _Waiter:
+class _Waiter(Struct, eq=False):
     reservation: "Reservation"
     size: int
     expected: int

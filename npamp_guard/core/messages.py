@@ -6,10 +6,12 @@ Cancelling its task cancels the call; once it has returned, closing the body or 
 
 import typing
 from collections.abc import Awaitable, Callable, Iterable
-from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
+from msgspec import Struct
+
 from npamp_guard.core.calls import Effect, Protocol
+from npamp_guard.core.copying import replace
 from npamp_guard.core.memory import Reservation
 
 type Headers = tuple[tuple[bytes, bytes], ...]  # end-to-end fields, in their order and letter case
@@ -59,8 +61,7 @@ def media_type(headers: Headers) -> str:
     return header(headers, b"content-type").partition(";")[0].strip().lower()
 
 
-@dataclass
-class Request:
+class Request(Struct):
     method: str
     scheme: str
     host: str  # what is dialled; an IPv6 address has no brackets
@@ -69,8 +70,8 @@ class Request:
     headers: Headers = ()  # with Host
     body: bytes = b""  # as sent, so still compressed if it was
     websocket: bool = False  # asks to upgrade; each hop does its own key exchange and framing
-    decoded_size: int = field(default=0, compare=False)  # of the body, once the engine has measured it
-    reservation: Reservation | None = field(default=None, compare=False, repr=False)  # for the body
+    decoded_size: int = 0  # of the body, once the engine has measured it
+    reservation: Reservation | None = None  # for the body
 
     @property
     def authority(self) -> str:
@@ -106,8 +107,7 @@ class Stream(typing.Protocol):
         """Give up the rest, and tell the sender. Whoever holds a stream calls this; twice is harmless."""
 
 
-@dataclass(frozen=True, slots=True)
-class SocketMessage:
+class SocketMessage(Struct, frozen=True):
     data: str | bytes
     label: Effect | None = None
     oversize: bool = False  # if so, `data` is only its two ends
@@ -125,8 +125,7 @@ class Socket(typing.Protocol):
     def close(self, code: int = 1000, reason: str = "") -> None: ...
 
 
-@dataclass(frozen=True, slots=True)
-class Response:
+class Response(Struct, frozen=True):
     status: int
     headers: Headers = ()
     body: bytes | Stream = b""  # bytes when it came whole
@@ -139,8 +138,7 @@ class Response:
             self.socket.close(1001)
 
 
-@dataclass(frozen=True)
-class Delivery:
+class Delivery(Struct, frozen=True):
     """A request, and what travels beside it."""
 
     request: Request
@@ -153,7 +151,10 @@ class Delivery:
     tracestate: str = ""
     reverse_base: str | None = None  # inbound: the reverse listener's origin, as the app wrote it
     user: str = ""  # the sending guard's word for whom the call is for
-    user_token: str = field(default="", repr=False)  # a JWT that is meant for guards, and for no server
+    user_token: str = ""  # a JWT that is meant for guards, and for no server
+
+    def __repr__(self) -> str:
+        return f"<Delivery {self.request.method} for {self.agent!r}>"  # without credentials
 
 
 type Hop = Callable[[Delivery], Awaitable[Response]]

@@ -1,15 +1,15 @@
 """Leave to send a request, and the routes that ask for it."""
 
 import typing
-from dataclasses import dataclass, field
+
+from msgspec import Struct
 
 from npamp_guard.core.calls import Effect, denial
 from npamp_guard.core.errors import NotDelivered, Refused
 from npamp_guard.core.messages import Delivery, Request, Response
 
 
-@dataclass(frozen=True)
-class Permit:
+class Permit(Struct, frozen=True):
     """Only the engine's judge makes one, once every call in the request has an allow verdict in the log."""
 
     protocol: str
@@ -20,7 +20,10 @@ class Permit:
     traceparent: str = ""
     tracestate: str = ""
     user: str = ""
-    user_token: str = field(default="", repr=False)
+    user_token: str = ""
+
+    def __repr__(self) -> str:
+        return f"<Permit {self.effect} for {self.agent!r}>"  # without the token
 
     def delivery(self, request: Request) -> Delivery:
         """The request as a peer guard is to get it."""

@@ -2,9 +2,10 @@
 
 import typing
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any
+
+from msgspec import Struct
 
 type JsonPath = tuple[str | int, ...]
 
@@ -21,8 +22,7 @@ class Role(StrEnum):
     UNKNOWN = "unknown"  # stands for history that is not in the request, such as an encrypted summary
 
 
-@dataclass(frozen=True, slots=True)
-class Message:
+class Message(Struct, frozen=True):
     """One author's part of a message. A user message that holds two tool results is two of these."""
 
     role: Role
@@ -33,8 +33,7 @@ class Message:
     hosted: bool = False  # a result of a tool that the provider ran
 
 
-@dataclass(frozen=True, slots=True)
-class OfferedTool:
+class OfferedTool(Struct, frozen=True):
     """A tool that the app would run if the model asked for it."""
 
     name: str
@@ -47,8 +46,7 @@ class OfferedTool:
         return frozenset(properties if isinstance(properties, dict) else ())
 
 
-@dataclass(frozen=True, slots=True)
-class ToolCall:
+class ToolCall(Struct, frozen=True):
     """What a reply asks the app to run."""
 
     id: str
@@ -57,8 +55,7 @@ class ToolCall:
     flaw: str = ""  # why the app might run something other than `arguments`. Such a call is refused
 
 
-@dataclass(frozen=True, slots=True)
-class Denial:
+class Denial(Struct, frozen=True):
     """What a model is to be told about a call that was refused."""
 
     name: str

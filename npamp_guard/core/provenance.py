@@ -3,15 +3,17 @@
 import hashlib
 import json
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
 
+from msgspec import Struct, field
+from msgspec.structs import asdict, astuple
+
 from npamp_guard.core.calls import Effect
+from npamp_guard.core.copying import replace
 from npamp_guard.core.prompt import JsonPath, Role
 
 
-@dataclass(frozen=True, slots=True)
-class Source:
+class Source(Struct, frozen=True):
     """A system or user message, a tool's result, or history that the guard could not read."""
 
     role: Role
@@ -24,7 +26,16 @@ class Source:
     private: bool = False  # likewise
     # The model took the value out of a longer word in one of these, and then this result gave it whole.
     confirms: tuple["Source", ...] = ()
-    call_id: str = field(default="", compare=False)
+    call_id: str = ""  # only says where it was, so two that differ in this alone are equal
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Source) and astuple(self)[:-1] == astuple(other)[:-1]
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return hash(astuple(self)[:-1])
 
     def as_json(self) -> dict[str, Any]:
         members = asdict(self) | {"effect": self.tool and str(self.effect)}
@@ -46,8 +57,7 @@ UNKNOWN_HISTORY = Source(Role.UNKNOWN)
 type Search = Callable[[str], tuple[Source, ...]]
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class Provenance:
+class Provenance(Struct, frozen=True, eq=False):
     seen: tuple[Source, ...]  # each kind of result once
     search: Search | None = None  # over the conversation, while the guard has it
     found: dict[str, tuple[Source, ...]] = field(default_factory=dict)  # its answers, by the value's digest

@@ -2,21 +2,27 @@
 
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import Any
+
+from msgspec import Struct, field
 
 MAX_USER_ID_CHARS = 256
 CLOCK_SKEW_SECONDS = 60
 TOKEN_HEADER = b"npamp-user-token"  # a JWT for the guards alone
 
 
-@dataclass(frozen=True, slots=True)
-class User:
+class User(Struct, frozen=True):
     id: str = ""  # empty when unknown
     issuer: str = ""  # of the token that proved `id`; empty if `id` is only the app's word
-    claims: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)  # of that token
+    claims: Mapping[str, Any] = field(default_factory=dict)  # of that token
     alias: str = ""  # the app's own name for a verified user, if it gave one
     token_problem: str = ""  # why a token in the request was not accepted. Never quotes the token
+
+    def __hash__(self) -> int:
+        return hash((self.id, self.issuer))  # `claims` has none
+
+    def __repr__(self) -> str:
+        return f"<User {self}>"  # without the claims
 
     def __str__(self) -> str:
         return self.id and f"({'verified' if self.verified else 'unverified'}) {self.id}"

@@ -5,10 +5,10 @@ import itertools
 import json
 import re
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 from uuid import uuid4
 
+from msgspec import Struct
 from starlette.applications import Starlette
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
@@ -17,16 +17,14 @@ from starlette.routing import Route
 type Json = dict[str, Any]
 
 
-@dataclass(frozen=True)
-class Turn:
+class Turn(Struct, frozen=True):
     """What the model has been told so far."""
 
     prompt: str
     results: tuple[str, ...] = ()  # of every tool call since the prompt, in order
 
 
-@dataclass(frozen=True)
-class Reply:
+class Reply(Struct, frozen=True):
     text: str = ""
     calls: Sequence[tuple[str, Json]] = ()  # tool names, with their arguments
     pause: float = 0  # seconds between the events of a stream

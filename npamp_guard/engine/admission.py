@@ -3,10 +3,10 @@
 import logging
 import time
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 from npamp_guard.core.calls import Call, Decision, Severity, Side, Usage, Verdict, denial
+from npamp_guard.core.copying import replace
 from npamp_guard.core.offload import off_loop
 from npamp_guard.engine.approvals import Approvals, approved
 from npamp_guard.engine.budgets import Budget, Meter, counts_anything

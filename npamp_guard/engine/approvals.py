@@ -6,10 +6,10 @@ import logging
 import secrets
 import time
 from collections.abc import Awaitable, Callable
-from dataclasses import replace
 from typing import Any
 
 from npamp_guard.core.calls import Call, Decision, Side, Verdict
+from npamp_guard.core.copying import replace
 from npamp_guard.core.text import printable, printable_json
 from npamp_guard.engine.webhook import Webhooks
 from npamp_guard.policy import mask_for_approver

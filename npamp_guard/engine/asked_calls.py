@@ -2,7 +2,8 @@
 
 import hashlib
 import json
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from npamp_guard.core.calls import Call
 from npamp_guard.core.provenance import Provenance, Source, no_history
@@ -15,8 +16,7 @@ from npamp_guard.state import Store, key
 ASKED_SECONDS = 3600  # for the app to send a call that a model asked for
 
 
-@dataclass(frozen=True, slots=True)
-class AskedCall:
+class AskedCall(Struct, frozen=True):
     """A call on its way to a server. If no model asked for it, its history is unknown."""
 
     provenance: Provenance

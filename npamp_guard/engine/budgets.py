@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
 from urllib.parse import urlsplit
 
+from msgspec import Struct
+
 from npamp_guard.core.calls import MODEL_APIS, Call, EffectSource, Origin, Severity, Side, Usage
+from npamp_guard.core.copying import replace
 from npamp_guard.core.messages import DEFAULT_PORTS
 from npamp_guard.core.text import printable
 from npamp_guard.engine.sessions import LONGEST_SECONDS, Session
@@ -20,8 +22,7 @@ _WINDOW_SECONDS = {Window.HOUR: 3_600, Window.DAY: 86_400, Window.WEEK: 7 * 86_4
 _NEVER_MET = Charge("unmeasurable", amount=0, limit=-1, ttl=0)
 
 
-@dataclass(frozen=True, slots=True)
-class Limit:
+class Limit(Struct, frozen=True):
     """Something that is counted, and what passing it means."""
 
     rule: str
@@ -33,8 +34,7 @@ class Limit:
     on_exceeded: OnExceeded = OnExceeded.BLOCK
 
 
-@dataclass(frozen=True, slots=True)
-class Meter:
+class Meter(Struct, frozen=True):
     limit: Limit
     charge: Charge
     reason: str
@@ -77,8 +77,7 @@ def _services(call: Call) -> set[str]:
     return found
 
 
-@dataclass(frozen=True, slots=True)
-class Budget:
+class Budget(Struct, frozen=True):
     """The limits as they bear on one call. Each side has its own tallies, and so enforces its own policy."""
 
     limits: BehavioralLimits

@@ -1,9 +1,11 @@
 """One call on one side, from its first verdict to its outcome."""
 
-from dataclasses import dataclass, field, replace
 from enum import IntEnum, auto
 
+from msgspec import Struct, field
+
 from npamp_guard.core.calls import Call, Decision, Side, Verdict
+from npamp_guard.core.copying import replace
 from npamp_guard.core.offload import off_loop
 from npamp_guard.engine.receipts import Receipt, fingerprint_of
 from npamp_guard.evidence import CallRecorder
@@ -32,8 +34,7 @@ TRANSITIONS = {
 }
 
 
-@dataclass(slots=True, eq=False)
-class CallState:
+class CallState(Struct, eq=False):
     call: Call
     verdict: Verdict
     policy: Policy  # that gave the verdict

@@ -1,11 +1,11 @@
 """The engine's side of `core/context.py`: what an inspector may ask for while it reads a reply."""
 
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import replace
 from typing import Any, Protocol
 
 from npamp_guard.core.adapter import Reader
 from npamp_guard.core.calls import Call, Outcome, Verdict
+from npamp_guard.core.copying import replace
 from npamp_guard.core.messages import Delivery, Response
 from npamp_guard.core.permit import Route
 from npamp_guard.engine.asked_calls import AskedCall

@@ -2,11 +2,11 @@
 
 import json
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from typing import Any
 from urllib.parse import urlsplit
 
 from npamp_guard.core.calls import MODEL_APIS, Call
+from npamp_guard.core.copying import replace
 from npamp_guard.core.offload import off_loop
 from npamp_guard.core.prompt import DENIED_PREFIX, Message, OfferedTool, Prompt, Role, ToolCall
 from npamp_guard.core.provenance import UNKNOWN_HISTORY, Provenance, Source

@@ -4,10 +4,10 @@ import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from npamp_guard.core.calls import STOPPING, Call, Origin, Outcome, Side, Usage, Verdict, denial
+from npamp_guard.core.copying import replace
 from npamp_guard.core.errors import Refused
 from npamp_guard.core.offload import off_loop
 from npamp_guard.core.permit import Permit

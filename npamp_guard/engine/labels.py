@@ -4,10 +4,10 @@ import asyncio
 import logging
 import time
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 from cachetools import LRUCache
+from msgspec import Struct, field
 
 from npamp_guard.core.adapter import NotListed, ToolServer
 from npamp_guard.core.calls import TOOL_CALL, Call, Decision, Effect, EffectSource, Protocol
@@ -29,8 +29,7 @@ RETRY_SECONDS = 2  # the same, after a failure
 MAX_LISTINGS = 4096
 
 
-@dataclass(slots=True)
-class _Listing:
+class _Listing(Struct):
     expires: float
     done: asyncio.Event = field(default_factory=asyncio.Event)
     names: set[str] = field(default_factory=set)

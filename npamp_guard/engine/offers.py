@@ -3,11 +3,11 @@
 import logging
 import time
 from collections.abc import Sequence
-from dataclasses import replace
 
 from cachetools import TTLCache
 
 from npamp_guard.core.calls import TOOL_CALL, Call, Effect, EffectSource, Origin, Protocol
+from npamp_guard.core.copying import replace
 from npamp_guard.core.prompt import OfferedTool, Role
 from npamp_guard.core.provenance import Provenance, Source
 from npamp_guard.core.server_keys import server_url

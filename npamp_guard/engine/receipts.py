@@ -6,8 +6,9 @@ that call takes it. A receipt works once, so a second, identical call finds none
 
 import hashlib
 import json
-from dataclasses import asdict, dataclass, field
 from itertools import batched
+
+from msgspec import Struct, field, to_builtins
 
 from npamp_guard.core.calls import Call, Origin, Side
 from npamp_guard.core.offload import LARGE_BYTES
@@ -16,8 +17,7 @@ from npamp_guard.state import Store, key
 RECEIPT_SECONDS = 600.0
 
 
-@dataclass(slots=True)
-class Receipt:
+class Receipt(Struct):
     counted: list[str] = field(default_factory=list)  # the tallies that already hold this call
     approver: str | None = None
 
@@ -79,7 +79,7 @@ class Receipts:
         self._store = store
 
     async def leave(self, queue: str, receipt: Receipt) -> None:
-        await self._store.push(queue, json.dumps(asdict(receipt)), RECEIPT_SECONDS)
+        await self._store.push(queue, json.dumps(to_builtins(receipt)), RECEIPT_SECONDS)
 
     async def take(self, *queues: str) -> Receipt | None:
         stored = await self._store.pop(*queues)

@@ -2,10 +2,10 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 from npamp_guard.core.adapter import BodyInspector, Frame, StreamInspector
+from npamp_guard.core.copying import replace
 from npamp_guard.core.errors import CutShort, Refused, TooLarge, as_failure
 from npamp_guard.core.memory import SMALL_BYTES
 from npamp_guard.core.messages import Response, Stream, header, with_body, without

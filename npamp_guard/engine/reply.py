@@ -2,12 +2,12 @@
 
 import asyncio
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from npamp_guard.core.adapter import Exchange, StreamInspector
 from npamp_guard.core.calls import Outcome
+from npamp_guard.core.copying import replace
 from npamp_guard.core.messages import Response
 from npamp_guard.engine.body_memory import BodyMemory
 from npamp_guard.engine.context import SentCall

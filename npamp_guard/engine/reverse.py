@@ -2,8 +2,8 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import replace
 
+from npamp_guard.core.copying import replace
 from npamp_guard.core.messages import Request, Response, header
 from npamp_guard.formats.authority import is_at, parse_authority, rebased
 

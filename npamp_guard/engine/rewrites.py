@@ -1,11 +1,11 @@
 """The only changes that are made to a request: sensitive data out, and reasons for refusals in."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 from npamp_guard.core.adapter import ParsedRequest, Uneditable
 from npamp_guard.core.calls import denial
+from npamp_guard.core.copying import replace
 from npamp_guard.core.errors import Refused
 from npamp_guard.core.messages import Request, with_body
 from npamp_guard.core.offload import off_loop

@@ -2,15 +2,15 @@
 
 import json
 import time
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from npamp_guard.state import Store, key
 
 LONGEST_SECONDS = 31 * 86_400  # that anything about a session is kept after it last changed
 
 
-@dataclass(frozen=True, slots=True)
-class Session:
+class Session(Struct, frozen=True):
     name: str
     started: float  # tells it from earlier sessions of that name
     blocked_by: str | None = None  # the rule whose violation blocked it

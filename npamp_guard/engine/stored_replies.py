@@ -2,10 +2,12 @@
 
 import json
 import secrets
-from dataclasses import asdict, replace
 from urllib.parse import urlsplit
 
+from msgspec import to_builtins
+
 from npamp_guard.core.calls import Call, EffectSource
+from npamp_guard.core.copying import replace
 from npamp_guard.engine.call_state import CallState
 from npamp_guard.engine.receipts import Receipt, fingerprint_of
 from npamp_guard.state import Charge, Store, key
@@ -33,7 +35,7 @@ class StoredReplies:
 
     async def keep_receipt(self, turn: CallState, call_id: str, state: CallState) -> None:
         if state.receipt is not None and (state.receipt.counted or state.receipt.approver):
-            note = json.dumps(asdict(state.receipt))
+            note = json.dumps(to_builtins(state.receipt))
             await self._store.put_note(
                 _key(turn, turn.session, call_id, state.fingerprint), note, KEPT_SECONDS
             )

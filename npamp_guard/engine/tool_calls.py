@@ -3,11 +3,13 @@
 import hashlib
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
+from msgspec import Struct
+
 from npamp_guard.core.calls import Call, EffectSource, Side, TraceFacts, Verdict, denial
+from npamp_guard.core.copying import replace
 from npamp_guard.core.prompt import DENIED_PREFIX, Denial, OfferedTool, Prompt, ToolCall
 from npamp_guard.engine.call_state import CallState
 from npamp_guard.engine.conversations import Conversation
@@ -24,8 +26,7 @@ SIGHTING_SECONDS = 3600  # how long a call to a server can still be traced to th
 _REMEMBERED_KEYS, _SHORT_ID_CHARS = 8192, 128
 
 
-@dataclass(frozen=True, slots=True)
-class Sighting:
+class Sighting(Struct, frozen=True):
     """Where a model asked for a call that the app then sends to a server."""
 
     call_id: str

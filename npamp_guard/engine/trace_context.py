@@ -1,14 +1,13 @@
 """Find a call's place in a trace: the peer guard's span, the message, or the HTTP header, in that order."""
 
-from dataclasses import dataclass
+from msgspec import Struct
 
 from npamp_guard.core.calls import TraceFacts
 from npamp_guard.core.messages import Delivery, header
 from npamp_guard.evidence import TraceParent
 
 
-@dataclass(frozen=True, slots=True)
-class TraceContext:
+class TraceContext(Struct, frozen=True):
     parent: TraceParent | None = None
     link: TraceParent | None = None
     facts: TraceFacts | None = None

@@ -1,9 +1,11 @@
 """One request to a model and its reply: the tool calls in it, and what it cost."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+
+from msgspec import Struct
 
 from npamp_guard.core.calls import MODEL_APIS, EffectSource, Usage, Verdict
+from npamp_guard.core.copying import replace
 from npamp_guard.core.prompt import Message, Prompt, Role, ToolCall
 from npamp_guard.engine.budgets import counts_anything
 from npamp_guard.engine.call_state import CallState
@@ -15,8 +17,7 @@ from npamp_guard.engine.tool_calls import ToolCalls
 from npamp_guard.engine.withholding import Withholding
 
 
-@dataclass(frozen=True, slots=True)
-class TurnServices:
+class TurnServices(Struct, frozen=True):
     judge: Judge
     tool_calls: ToolCalls
     withholding: Withholding

@@ -3,11 +3,13 @@
 import asyncio
 import json
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import asdict, replace
 from typing import NamedTuple
 from urllib.parse import unquote
 
+from msgspec import to_builtins
+
 from npamp_guard.core.calls import Call, Side, TraceFacts
+from npamp_guard.core.copying import replace
 from npamp_guard.core.messages import Delivery, header, without
 from npamp_guard.core.user import NOBODY, TOKEN_HEADER, User, claimed_user
 from npamp_guard.engine.call_state import CallState
@@ -84,7 +86,7 @@ class Users:
         if not user.id and not await self._askers(where):
             return
         asker = _Asker(user.issuer, user.id, user.name_in_app, state.recorder.context.trace_id)
-        await self._store.push(key(where, *asker), json.dumps(asdict(user)), RECEIPT_SECONDS)
+        await self._store.push(key(where, *asker), json.dumps(to_builtins(user)), RECEIPT_SECONDS)
         async with self._listing_askers:
             earlier = [each for each in await self._askers(where) if each != asker]
             await self._store.put_note(where, json.dumps([asker, *earlier][:MAX_ASKERS]), RECEIPT_SECONDS)

@@ -3,11 +3,11 @@
 import json
 import logging
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 from urllib.parse import urlsplit
 
 from npamp_guard.core.adapter import Uneditable
+from npamp_guard.core.copying import replace
 from npamp_guard.core.offload import off_loop
 from npamp_guard.core.prompt import Message, Role
 from npamp_guard.engine.call_state import CallState

@@ -4,9 +4,10 @@ A tool call may be seen four times: in a model's reply by the egress and then th
 request by the ingress and then the egress.
 """
 
-from dataclasses import dataclass, field
 from datetime import datetime
 from enum import StrEnum
+
+from msgspec import Struct, field
 
 from npamp_guard.evidence.chain import Record
 
@@ -37,8 +38,7 @@ def milliseconds(record: Record) -> float:
     return datetime.fromisoformat(record["time"]).timestamp() * 1000
 
 
-@dataclass(slots=True)
-class Sighting:
+class Sighting(Struct):
     """One span: a call as one side saw it once."""
 
     decision: Record  # the latest
@@ -55,8 +55,7 @@ class Sighting:
         return self.decision["decision"] == "allow" or not self.decision["enforced"]
 
 
-@dataclass(frozen=True, slots=True)
-class Ruling:
+class Ruling(Struct, frozen=True):
     """The decision that explains a call's fate."""
 
     side: str
@@ -65,8 +64,7 @@ class Ruling:
     remedy: str
 
 
-@dataclass(slots=True, weakref_slot=True, eq=False)
-class CallRow:
+class CallRow(Struct, weakref=True, eq=False):
     id: str  # its first sighting's span id
     scope: str  # its run or, under `serve`, its agent
     sightings: list[Sighting] = field(default_factory=list)

@@ -5,8 +5,9 @@ Nearly all is made from the fields of audit records, which are already masked an
 
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from urllib.parse import urlsplit
+
+from msgspec import Struct
 
 from npamp_guard.core.calls import (
     A2A_1_0_NAMES,
@@ -82,8 +83,7 @@ _OF_THE_PARAMS: dict[str, Mapping[str, tuple[str, ...]]] = {
 }
 
 
-@dataclass(frozen=True, slots=True)
-class Operation:
+class Operation(Struct, frozen=True):
     """What kind of thing a call is. Its attributes are few enough to label a metric."""
 
     name: str

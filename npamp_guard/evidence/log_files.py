@@ -13,10 +13,11 @@ import sys
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, BinaryIO
+
+from msgspec import Struct
 
 from npamp_guard.core.errors import InputError
 from npamp_guard.evidence import chain, limits
@@ -81,8 +82,7 @@ class OpenFile:
         self.raw.close()
 
 
-@dataclass(frozen=True)
-class OlderFile:
+class OlderFile(Struct, frozen=True):
     path: Path
     size: int
     first_line: bytes

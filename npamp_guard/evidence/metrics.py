@@ -3,8 +3,9 @@
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from itertools import accumulate
+
+from msgspec import Struct, field
 
 from npamp_guard.evidence import limits
 from npamp_guard.evidence.chain import Record
@@ -16,8 +17,7 @@ SECONDS = (0.001, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 30, 60, 1
 type Labels = tuple[str, ...]
 
 
-@dataclass(slots=True)
-class Series:
+class Series(Struct):
     labels: Labels
     buckets: list[int]
     total: float = 0
@@ -36,8 +36,7 @@ class LabelValues:
         return value if value in seen else OTHER
 
 
-@dataclass(slots=True)
-class Metric:
+class Metric(Struct):
     """A histogram if it has bounds, otherwise a counter."""
 
     name: str

@@ -3,11 +3,11 @@
 import logging
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+from msgspec import Struct
 from pydantic_core import to_json
 
 from npamp_guard.core.calls import Call, Outcome, Side, TraceFacts, Usage, Verdict, denial
@@ -32,8 +32,7 @@ _RESERVED = frozenset({"v", "seq", "time", "kind", "hash", "decision"})
 _NOT_EVENTS = frozenset({"checkpoint", "decision", "outcome"})
 
 
-@dataclass(frozen=True, slots=True)
-class _Instruments:
+class _Instruments(Struct, frozen=True):
     """What every `CallRecorder` of one guard writes with."""
 
     log: AuditLog

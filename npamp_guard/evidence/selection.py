@@ -2,8 +2,9 @@
 
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+
+from msgspec import Struct, field
 
 from npamp_guard.core.calls import MODEL_APIS, Protocol
 from npamp_guard.evidence import limits
@@ -15,8 +16,7 @@ def span_of(record: Record) -> tuple[str, str]:
     return record["trace_id"], record["span_id"]
 
 
-@dataclass(slots=True)
-class Selection:
+class Selection(Struct):
     """Everything given must hold. Records that are about no call pass only when nothing but `since` is."""
 
     patterns: Mapping[str, str]  # a decision record's key, and a shell pattern for its value

@@ -2,8 +2,9 @@
 
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass
 from enum import StrEnum
+
+from msgspec import Struct
 
 from npamp_guard.core.text import printable
 
@@ -19,8 +20,7 @@ class Signal(StrEnum):
     LOGS = "LOGS"
 
 
-@dataclass(frozen=True, slots=True)
-class Variables:
+class Variables(Struct, frozen=True):
     """One signal's OTLP settings."""
 
     signal: Signal

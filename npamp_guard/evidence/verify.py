@@ -1,8 +1,9 @@
 """Check one chain from its first record to its last, and name the first that is not as it was written."""
 
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass, field
 from pathlib import Path
+
+from msgspec import Struct, field
 
 from npamp_guard.core.text import printable
 from npamp_guard.evidence import chain, limits
@@ -21,8 +22,7 @@ class Broken(Exception):
     """Says where, and how."""
 
 
-@dataclass(slots=True)
-class Intact:
+class Intact(Struct):
     first_seq: int = 1
     head: Head = GENESIS
     signed_seq: int = 0

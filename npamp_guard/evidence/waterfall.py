@@ -2,7 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from npamp_guard.evidence import limits
 from npamp_guard.evidence.call_rows import CallRow
@@ -10,8 +11,7 @@ from npamp_guard.evidence.call_rows import CallRow
 _PAUSE_SHARE = 0.02  # of the time spent in calls: what a long pause is shortened to
 
 
-@dataclass(slots=True)
-class Bar:
+class Bar(Struct):
     row: CallRow
     start_ms: float  # on the axis
     duration_ms: float | None  # None if its end is unknown, or means nothing
@@ -19,8 +19,7 @@ class Bar:
     pause_ms: float = 0  # that was left out just before it, because nothing was happening
 
 
-@dataclass(frozen=True, slots=True)
-class Waterfall:
+class Waterfall(Struct, frozen=True):
     bars: list[Bar]  # in the order to draw them
     axis_ms: float
 

@@ -6,7 +6,8 @@ CRC-32 of all before.
 
 import struct
 import zlib
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from npamp_guard.core.errors import TooLarge
 
@@ -23,8 +24,7 @@ class Damaged(ValueError):
     """The bytes are not one message."""
 
 
-@dataclass(frozen=True, slots=True)
-class Message:
+class Message(Struct, frozen=True):
     raw: bytes
 
     def decode(self) -> tuple[dict[bytes, bytes], bytes]:

@@ -5,8 +5,9 @@ Serialising it anew would round `12345678901234567.89`, turn `1e400` into `Infin
 
 import json
 import re
-from dataclasses import dataclass
 from typing import Any
+
+from msgspec import Struct
 
 from npamp_guard.formats import strict_json
 
@@ -15,8 +16,7 @@ _SPACE = re.compile(r"[ \t\r\n]*")
 _SEPARATOR = re.compile(r"[ \t\r\n]*[,:]?[ \t\r\n]*")
 
 
-@dataclass(frozen=True, slots=True)
-class _Value:
+class _Value(Struct, frozen=True):
     """A value of the original, and the text between it and the one before."""
 
     gap: str

@@ -3,7 +3,8 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from npamp_guard.core.errors import TooLarge
 
@@ -12,8 +13,7 @@ _STRUCTURE = re.compile(rb'[{}"]')
 _STRING_TEXT = re.compile(rb'(?:[^"\\]++|\\.)*+', re.DOTALL)
 
 
-@dataclass(frozen=True, slots=True)
-class Piece:
+class Piece(Struct, frozen=True):
     raw: bytes
 
 

@@ -1,7 +1,8 @@
 """Server-sent events, cut into blocks that keep their own bytes (WHATWG HTML §9.2)."""
 
 import re
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from npamp_guard.core.errors import TooLarge
 from npamp_guard.core.messages import Headers, header, media_type
@@ -16,8 +17,7 @@ _BLOCK_END = re.compile(_LINE_END + _LINE_END)
 _LONE_LINE = re.compile(rb"(?::[^\r\n]*)?" + _LINE_END)
 
 
-@dataclass(frozen=True, slots=True)
-class Event:
+class Event(Struct, frozen=True):
     """An event, a comment or an empty line. The `raw` of a stream's blocks, joined, is that stream."""
 
     raw: bytes

@@ -60,7 +60,7 @@ def loads(data: bytes | str, *, constants: bool = False) -> Any:
 
 
 def _by_the_standard_parser(data: bytes | str, constants: bool, *, in_runs: bool) -> Any:
-    """A third of jiter's speed. It tells the faults apart, and takes the lone surrogates that Python sends."""
+    """Slower than jiter, but it tells the faults apart, and takes the lone surrogates that Python sends."""
     decoder = _decoder_of_constants if constants else _decoder
     try:
         text = data if isinstance(data, str) else data.decode()

@@ -5,12 +5,12 @@ import functools
 import ipaddress
 import socket
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import replace
 
 from cachetools import TTLCache
 
 from npamp_guard.core.calls import denial
 from npamp_guard.core.connect import resolve
+from npamp_guard.core.copying import replace
 from npamp_guard.core.errors import NotDelivered, Refused
 from npamp_guard.core.messages import Request
 from npamp_guard.core.text import printable

@@ -5,9 +5,9 @@ where in the input a message ended, and skips the body of any request that offer
 """
 
 import re
-from dataclasses import dataclass
 
 import httptools
+from msgspec import Struct
 
 from npamp_guard.net.limits import MAX_HEAD_BYTES
 
@@ -26,8 +26,7 @@ class InvalidRequest(Exception):
         self.status = status
 
 
-@dataclass(slots=True)
-class RequestHead:
+class RequestHead(Struct):
     method: bytes
     target: bytes
     fields: list[tuple[bytes, bytes]]

@@ -4,9 +4,9 @@ import base64
 import json
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from urllib.parse import quote, quote_plus
 
+from npamp_guard.core.copying import replace
 from npamp_guard.core.errors import CutShort, SocketClosed, TooLarge
 from npamp_guard.core.messages import Response, Socket, SocketMessage, Stream, header, with_body, without
 from npamp_guard.formats import codings

@@ -5,12 +5,12 @@ import contextlib
 import logging
 import re
 from collections.abc import Callable
-from dataclasses import replace
 from urllib.parse import quote
 
 from cachetools import LRUCache, TTLCache
 
 from npamp_guard.core.calls import Side
+from npamp_guard.core.copying import replace
 from npamp_guard.core.errors import NotDelivered
 from npamp_guard.core.messages import Request, Response
 from npamp_guard.core.permit import Permit

@@ -8,8 +8,9 @@ import socket
 import ssl
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import cast
+
+from msgspec import Struct
 
 from npamp_guard.core.errors import CutShort, NotDelivered
 from npamp_guard.core.messages import Headers, header
@@ -17,13 +18,13 @@ from npamp_guard.core.streams import HIGH_WATER_BYTES, PIECE_BYTES, Pipe, pieces
 from npamp_guard.core.text import printable
 from npamp_guard.net.limits import POOL_IDLE_SECONDS, WHOLE_BODY_BYTES
 from npamp_guard.net.response_parser import InvalidResponse, ResponseParser
+from npamp_guard.net.trust import ServerTrust
 from npamp_guard.settings.values import Address
 
 _KEEP_ALIVE_TIMEOUT = re.compile(r'\btimeout\s*=\s*"?(\d{1,9}(?:\.\d+)?)', re.I)
 
 
-@dataclass(frozen=True, slots=True)
-class CorporateProxy:
+class CorporateProxy(Struct, frozen=True):
     scheme: str
     address: Address
     credentials: Headers
@@ -78,7 +79,7 @@ class ServerConnection(asyncio.Protocol):
         connected: socket.socket,
         server: Address,
         tls_name: str | None,
-        trust: ssl.SSLContext,
+        trust: ServerTrust,
         proxy: CorporateProxy | None,
     ) -> None:
         """With a `proxy`, which is then what is `connected`, through a tunnel to `server`.
@@ -98,9 +99,12 @@ class ServerConnection(asyncio.Protocol):
             self.close()
             raise
 
-    async def _secure(self, name: str, trust: ssl.SSLContext) -> None:
+    async def _secure(self, name: str, trust: ServerTrust) -> None:
+        context = await trust.context()
+        if not self.usable:
+            raise ConnectionResetError
         secured = await asyncio.get_running_loop().start_tls(
-            self._transport, self, trust, server_hostname=name
+            self._transport, self, context, server_hostname=name
         )
         self._transport = cast(asyncio.Transport, secured)
 

@@ -1,7 +1,6 @@
 """The route to the servers themselves, for an egress and for an ingress that has no peers."""
 
 import asyncio
-import ssl
 import time
 from collections import defaultdict
 from functools import partial
@@ -30,6 +29,7 @@ from npamp_guard.net import limits
 from npamp_guard.net.corporate_proxy import ProxyChoice
 from npamp_guard.net.destinations import MAX_CACHED, RESOLVED_SECONDS, Destinations
 from npamp_guard.net.server_connection import CorporateProxy, ServerConnection, why_unreachable
+from npamp_guard.net.trust import ServerTrust
 from npamp_guard.net.websocket import HANDSHAKE_FIELDS, UPGRADE_FIELDS, FramedSocket
 from npamp_guard.settings.model import Limits, Outbound
 from npamp_guard.settings.values import Address
@@ -45,7 +45,7 @@ class ServerRoute:
         destinations: Destinations,
         outbound: Outbound,
         settings: Limits,
-        trust: ssl.SSLContext,
+        trust: ServerTrust,
         memory: MemoryBudget,
     ) -> None:
         self._trust = trust

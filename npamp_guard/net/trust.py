@@ -1,7 +1,10 @@
 """Bundles of root certificates: for the guard to verify servers, and for the app to trust the guard."""
 
+import asyncio
 import os
 import ssl
+import tempfile
+import threading
 from pathlib import Path
 
 import certifi
@@ -20,7 +23,7 @@ ROOT_VARIABLES = (
 )
 
 
-def write_bundle(path: Path, *extra: Path) -> Path:
+def bundle(*extra: Path) -> bytes:
     """What a program started here would trust without the guard, and `extra`."""
     for certificate in extra:
         try:
@@ -29,8 +32,7 @@ def write_bundle(path: Path, *extra: Path) -> Path:
             raise InputError(f"cannot use {certificate} as a CA certificate: {error.strerror}") from None
     named = (certifi.where(), ssl.get_default_verify_paths().cafile, *map(os.environ.get, ROOT_VARIABLES))
     files = [*(Path(name) for name in dict.fromkeys(named) if name and os.path.isfile(name)), *extra]
-    path.write_bytes(b"\n".join(file.read_bytes() for file in files))
-    return path
+    return b"\n".join(file.read_bytes() for file in files)
 
 
 def export_ca(folder: Path, target: Path) -> None:
@@ -44,11 +46,30 @@ def export_ca(folder: Path, target: Path) -> None:
         raise InputError(f"cannot write {target} (`ingress.export_ca`): {error.strerror}") from None
 
 
-def client_context(bundle: Path, *extra: Path) -> ssl.SSLContext:
-    """Verifies servers against the usual roots and `extra`, which are written to `bundle`."""
-    context = ssl.create_default_context(
-        cafile=write_bundle(bundle, *extra), capath=ssl.get_default_verify_paths().capath
-    )
-    context.verify_flags &= ~ssl.VERIFY_X509_STRICT  # which many corporate CAs fail, and few clients ask for
-    context.set_alpn_protocols(["http/1.1"])
-    return context
+class ServerTrust:
+    """Verifies servers against the usual roots and `extra`.
+
+    Parsing the roots takes a tenth of a second, so that waits for the first server that speaks TLS.
+    """
+
+    def __init__(self, *extra: Path) -> None:
+        self._roots = bundle(*extra)
+        self._context: ssl.SSLContext | None = None
+        self._loading = threading.Lock()
+
+    async def context(self) -> ssl.SSLContext:
+        """Raises `OSError`."""
+        return self._context or await asyncio.to_thread(self._load)
+
+    def _load(self) -> ssl.SSLContext:
+        with self._loading, tempfile.NamedTemporaryFile(prefix="npamp-guard-") as file:
+            if self._context is None:
+                file.write(self._roots)
+                file.flush()
+                context = ssl.create_default_context(
+                    cafile=file.name, capath=ssl.get_default_verify_paths().capath
+                )
+                context.verify_flags &= ~ssl.VERIFY_X509_STRICT  # many corporate CAs fail it
+                context.set_alpn_protocols(["http/1.1"])
+                self._context = context
+            return self._context

@@ -13,8 +13,9 @@ keys never overtakes a frame that was sealed before it.
 
 from collections import Counter, deque
 from collections.abc import Callable
-from dataclasses import dataclass
 from enum import Enum, auto
+
+from msgspec import Struct
 
 from npamp_guard.npamp import control, kem, tlv
 from npamp_guard.npamp.errors import ErrorCode, ProtocolError, Violation
@@ -48,8 +49,7 @@ class State(Enum):
     CLOSED = auto()
 
 
-@dataclass(slots=True)
-class Counters:
+class Counters(Struct):
     frames_sent: int = 0
     frames_received: int = 0
     key_updates_sent: int = 0

@@ -9,10 +9,10 @@ Nothing acknowledges CLIENT_AUTH, so a client cannot tell from the handshake tha
 
 import hmac
 from collections.abc import Callable
-from dataclasses import dataclass, field
 
 from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
+from msgspec import Struct
 
 from npamp_guard.npamp import control, kem, negotiation, schedule, tlv
 from npamp_guard.npamp.errors import ErrorCode, ProtocolError, UnknownKey, Violation
@@ -32,16 +32,18 @@ class Aborted(ProtocolError):
     """The peer sent ERROR in place of its AUTH frame."""
 
 
-@dataclass(frozen=True, slots=True)
-class Established:
+class Established(Struct, frozen=True):
     """What a finished handshake leaves. `reader` may already hold the peer's next frames."""
 
     role: Role
     generation: Generation
     aead: Aead
     peer_key: bytes
-    master: bytes = field(repr=False)
+    master: bytes
     reader: FrameReader
+
+    def __repr__(self) -> str:
+        return f"<Established {self.role.name}>"  # without the secret
 
 
 def signing_input(generation: Generation, signer: Role, transcript: bytes) -> bytes:

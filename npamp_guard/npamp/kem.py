@@ -1,10 +1,10 @@
 """X25519MLKEM768. Despite the name, the ML-KEM part comes first everywhere (binding §4)."""
 
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from cryptography.hazmat.primitives.asymmetric.mlkem import MLKEM768PrivateKey, MLKEM768PublicKey
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
+from msgspec import Struct, field
 
 from npamp_guard.npamp.errors import Malformed
 
@@ -17,8 +17,7 @@ class Encapsulation(NamedTuple):
     shared: bytes
 
 
-@dataclass(frozen=True, slots=True)
-class KeyPair:
+class KeyPair(Struct, frozen=True):
     lattice: MLKEM768PrivateKey = field(default_factory=MLKEM768PrivateKey.generate)
     curve: X25519PrivateKey = field(default_factory=X25519PrivateKey.generate)
 

@@ -1,16 +1,15 @@
 """What is negotiated: the generation by ALPN, the rest in the two hello frames."""
 
-from dataclasses import dataclass
 from enum import IntEnum
 
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM, ChaCha20Poly1305
+from msgspec import Struct
 
 X25519_MLKEM768 = 0x11EC
 ED25519 = 0x0807
 
 
-@dataclass(frozen=True, slots=True)
-class Generation:
+class Generation(Struct, frozen=True):
     number: int
     strict: bool  # draft-02's state machine, in which a frame that it does not list is fatal
 
@@ -30,8 +29,7 @@ class Profile(IntEnum):
     SOVEREIGN = 3
 
 
-@dataclass(frozen=True, slots=True)
-class Aead:
+class Aead(Struct, frozen=True):
     code: int
     name: str
     cipher: type[AESGCM] | type[ChaCha20Poly1305]

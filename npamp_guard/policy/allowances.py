@@ -2,16 +2,16 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
 from enum import StrEnum
+
+from msgspec import Struct, field
 
 from npamp_guard.core.calls import Call, Severity
 
 _AMOUNT_ARGUMENTS = ("amount_usd", "amountUsd", "amountUSD", "amount")
 
 
-@dataclass(frozen=True, slots=True)
-class RateLimit:
+class RateLimit(Struct, frozen=True):
     """Calls that match share `per_minute`, counted apart for each agent and tool."""
 
     id: str
@@ -35,14 +35,12 @@ class OnExceeded(StrEnum):
     NOTIFY = "notify"
 
 
-@dataclass(frozen=True, slots=True)
-class ToolBudget:
+class ToolBudget(Struct, frozen=True):
     max_calls: int | None = None
     max_amount_usd: float | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class SpendingLimit:
+class SpendingLimit(Struct, frozen=True):
     """One entry of `spending_limits`. None means unlimited."""
 
     id: str  # its label, or its window and place among those of that window
@@ -70,8 +68,7 @@ def amount_usd(call: Call) -> float | None:
     return max(amounts) if amounts and all(0 <= amount < math.inf for amount in amounts) else None
 
 
-@dataclass(frozen=True, slots=True)
-class BehavioralLimits:
+class BehavioralLimits(Struct, frozen=True):
     """None means unlimited. A call is denied once a counter has reached its limit."""
 
     max_tool_calls: int | None = None
@@ -92,15 +89,13 @@ class ActionKind(StrEnum):
     TERMINATE = "terminate"
 
 
-@dataclass(frozen=True, slots=True)
-class IncidentAction:
+class IncidentAction(Struct, frozen=True):
     kind: ActionKind
     target: str | None = None  # for an alert: a webhook URL, or a name to put in the message
     min_severity: Severity = Severity.LOW
 
 
-@dataclass(frozen=True, slots=True)
-class IncidentPlan:
+class IncidentPlan(Struct, frozen=True):
     actions: tuple[IncidentAction, ...] = ()
     where: str = ""  # file:line
 

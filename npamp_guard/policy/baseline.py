@@ -5,8 +5,10 @@ call, and takes the stricter verdict.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import fields, replace
 
+from msgspec.structs import fields
+
+from npamp_guard.core.copying import replace
 from npamp_guard.policy.allowances import BehavioralLimits, IncidentPlan, RateLimit, SpendingLimit
 from npamp_guard.policy.document.outline import Section
 from npamp_guard.policy.document.values import Value

@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
 import re2
+from msgspec import Struct
 from stdnum import iban, luhn
 from stdnum.gb import nhs
 from stdnum.us import ssn
@@ -31,8 +31,7 @@ _CONTEXT_BYTES = 160  # on each side of a match, for telling it from a look-alik
 _SHORT_CANDIDATE = 48  # bytes; after a longer false one the search goes on from its end, to stay linear
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class Detector:
+class Detector(Struct, frozen=True, eq=False):
     name: str
     classes: tuple[str, ...]
     regex: str  # its first group is the sensitive part
@@ -41,8 +40,7 @@ class Detector:
     stands_alone: bool = False  # not as part of a decimal, an identifier or an address
 
 
-@dataclass(frozen=True, slots=True)
-class Finding:
+class Finding(Struct, frozen=True):
     detector: Detector
     start: int  # in the text's UTF-8
     end: int

@@ -2,16 +2,16 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
+
+from msgspec import Struct
 
 from npamp_guard.policy.document.values import Value
 from npamp_guard.policy.limits import MAX_BASELINES, MAX_POLICY_BYTES
 from npamp_guard.policy.problems import Place, PolicyError, quoted
 
 
-@dataclass(frozen=True, slots=True)
-class ReadFailure:
+class ReadFailure(Struct, frozen=True):
     why: str
 
 

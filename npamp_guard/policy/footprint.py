@@ -1,10 +1,11 @@
 """The files and URLs that a call would touch, as far as its arguments tell."""
 
 import re
-from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple
 from urllib.parse import unquote
+
+from msgspec import Struct, field
 
 from npamp_guard.policy.limits import MAX_ACCESSES
 from npamp_guard.policy.paths import Anchors
@@ -46,8 +47,7 @@ class Unreadable(Exception):
     """What a call would touch cannot be told. The message is a clause that says why."""
 
 
-@dataclass(slots=True)
-class Footprint:
+class Footprint(Struct):
     anchors: Anchors
     files: list[FileAccess] = field(default_factory=list)
     urls: list[UrlAccess] = field(default_factory=list)

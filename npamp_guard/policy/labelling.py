@@ -3,10 +3,12 @@
 import json
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, replace
 from itertools import islice
 
+from msgspec import Struct
+
 from npamp_guard.core.calls import Effect
+from npamp_guard.core.copying import replace
 from npamp_guard.core.errors import InputError
 from npamp_guard.policy.document.markdown import split_document
 from npamp_guard.policy.document.outline import Section
@@ -22,8 +24,7 @@ _EMPTY = re.compile(r"[ \t]*(\[[ \t]*\]|null|~)(?=[ \t]*(#|[\r\n]|\Z))")
 _OPENING_BRACKET = re.compile(r"(\s|#[^\r\n]*)*+\[")
 
 
-@dataclass(frozen=True, slots=True)
-class Label:
+class Label(Struct, frozen=True):
     tool: str
     effect: Effect
     results: tuple[str, ...] = ()  # if empty, an earlier label's stay

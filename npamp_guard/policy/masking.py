@@ -2,10 +2,10 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+from npamp_guard.core.copying import replace
 from npamp_guard.core.text import printable
 from npamp_guard.policy.detectors import DETECTORS, Detector, Finding, Search, replaced
 from npamp_guard.policy.footprint import Unreadable

@@ -3,8 +3,9 @@
 import posixpath
 import re
 import unicodedata
-from dataclasses import dataclass
 from fnmatch import fnmatchcase
+
+from msgspec import Struct
 
 from npamp_guard.policy.globs import glob_regex, has_wildcard, literal
 
@@ -18,8 +19,7 @@ def is_plainly_a_path(text: str) -> bool:
     return bool(_PLAINLY_A_PATH.match(text)) or "/../" in text
 
 
-@dataclass(frozen=True, slots=True)
-class Anchors:
+class Anchors(Struct, frozen=True):
     """The agent's home and working directory, both absolute."""
 
     home: str
@@ -77,8 +77,7 @@ def _tidy(path: str) -> str:
     return posixpath.normpath("/" + path.lstrip("/"))
 
 
-@dataclass(frozen=True, slots=True)
-class PathPattern:
+class PathPattern(Struct, frozen=True):
     stem: str  # the directories before the first wildcard, or the whole of an exact path
     wild: str
 

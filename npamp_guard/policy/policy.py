@@ -2,11 +2,11 @@
 
 import hashlib
 from collections.abc import Sequence, Set
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from npamp_guard.core.calls import Call, Decision, Effect, EffectSource, Origin, Protocol, Verdict
+from npamp_guard.core.copying import replace
 from npamp_guard.core.prompt import JsonPath
 from npamp_guard.policy.allowances import BehavioralLimits, IncidentPlan
 from npamp_guard.policy.arguments import trace_arguments

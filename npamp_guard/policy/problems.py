@@ -2,15 +2,15 @@
 
 import difflib
 from collections.abc import Iterable
-from dataclasses import dataclass
 from enum import StrEnum
+
+from msgspec import Struct
 
 from npamp_guard.core.errors import InputError
 from npamp_guard.core.text import printable
 
 
-@dataclass(frozen=True, slots=True, order=True)
-class Place:
+class Place(Struct, frozen=True, order=True):
     file: str
     line: int
 
@@ -31,8 +31,7 @@ class Concern(StrEnum):
     NOTE = "note"  # true of every such policy, so no reason to fail a strict check
 
 
-@dataclass(frozen=True, slots=True, order=True)
-class Notice:
+class Notice(Struct, frozen=True, order=True):
     """Something that the author should know about a policy that loads."""
 
     place: Place

@@ -1,11 +1,11 @@
 """`results:` in a label, and `distrust_users`: the operator's word on a conversation's sources."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from enum import StrEnum
 from functools import lru_cache
 
 from npamp_guard.core.calls import TOOL_CALL, Call, Effect, EffectSource, Origin
+from npamp_guard.core.copying import replace
 from npamp_guard.core.provenance import Source
 from npamp_guard.policy.document.values import Value, keys
 from npamp_guard.policy.limits import REMEMBERED_ANSWERS

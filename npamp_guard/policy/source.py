@@ -4,9 +4,10 @@ import logging
 import posixpath
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
+
+from msgspec import Struct
 
 from npamp_guard.core.errors import InputError
 from npamp_guard.policy.files import PolicyFiles, read_contents
@@ -21,8 +22,7 @@ PATH_VARIABLE = "WEAVE_WARD_PATH"
 USUAL_PLACES = ("WARD.md", ".weave/WARD.md", ".msaf/WARD.md")
 
 
-@dataclass(frozen=True, slots=True)
-class Found:
+class Found(Struct, frozen=True):
     path: Path
     why: str
 

@@ -2,10 +2,12 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
+from msgspec import Struct, field
+
 from npamp_guard.core.calls import Call, Effect, EffectSource, Origin
+from npamp_guard.core.copying import replace
 from npamp_guard.policy.document.values import Value, keys
 from npamp_guard.policy.footprint import Operation
 from npamp_guard.policy.known_tools import (
@@ -68,8 +70,7 @@ _RUN_TOGETHER = re.compile(f"({_VERB})({_NOUN})|({_NOUN})({_VERB})")
 _ARGUMENT_KINDS = (*Operation, "url", "command", "text")
 
 
-@dataclass(frozen=True, slots=True)
-class Tool:
+class Tool(Struct, frozen=True):
     name: str  # case-folded, as is the capability
     capability: str
     effect: Effect | None = None  # built in

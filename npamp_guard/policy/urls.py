@@ -4,12 +4,12 @@ import ipaddress
 import posixpath
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import lru_cache
 from urllib.parse import unquote
 
 import ada_url
+from msgspec import Struct
 
 from npamp_guard.core.messages import DEFAULT_PORTS
 from npamp_guard.policy.globs import BadPattern, PatternSet, check_pattern, glob_regex, has_wildcard, samples
@@ -36,8 +36,7 @@ class BadUrl(ValueError):
     """The message completes "The URL …", and quotes none of it."""
 
 
-@dataclass(frozen=True, slots=True)
-class Url:
+class Url(Struct, frozen=True):
     scheme: str
     host: str
     port: str  # empty for the scheme's usual one
@@ -105,8 +104,7 @@ def _resolved(path: str) -> str:
     return tidy + "/" if path.endswith("/") and tidy != "/" else tidy
 
 
-@dataclass(frozen=True, slots=True)
-class UrlPattern:
+class UrlPattern(Struct, frozen=True):
     scheme: str
     host: str
     port: str

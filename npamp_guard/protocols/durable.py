@@ -1,11 +1,11 @@
 """Durable agents, as Azure Functions host them. The polling that follows a 202 is ordinary HTTP."""
 
 import re
-from dataclasses import replace
 from typing import Any
 
 from npamp_guard.core.adapter import Exchange, ParsedRequest
 from npamp_guard.core.calls import Call, Effect, EffectSource, Protocol
+from npamp_guard.core.copying import replace
 from npamp_guard.core.messages import Request
 from npamp_guard.protocols.http.errors import HttpErrors
 from npamp_guard.protocols.http.requests import routed_path

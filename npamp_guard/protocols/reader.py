@@ -1,11 +1,11 @@
 """Work out what an HTTP request is from what it sends, and refuse it if that is not certain."""
 
-from dataclasses import replace
 from functools import partial
 
 from npamp_guard.core.adapter import Adapter, Exchange, ParsedRequest, Unreadable
 from npamp_guard.core.calls import Effect, EffectSource, Protocol
 from npamp_guard.core.context import Limits
+from npamp_guard.core.copying import replace
 from npamp_guard.core.errors import TooLarge
 from npamp_guard.core.messages import Delivery, media_type
 from npamp_guard.core.offload import off_loop

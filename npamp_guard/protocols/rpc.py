@@ -1,11 +1,11 @@
 """Read a JSON-RPC body as MCP's, A2A's, or an unknown protocol's calls."""
 
-from dataclasses import replace
 from typing import Any
 
 from npamp_guard.core.adapter import ParsedRequest
 from npamp_guard.core.calls import Call, Effect, EffectSource, Protocol
 from npamp_guard.core.context import Limits
+from npamp_guard.core.copying import replace
 from npamp_guard.core.messages import Request
 from npamp_guard.protocols.a2a import adapter as a2a
 from npamp_guard.protocols.jsonrpc import messages as jsonrpc

@@ -1,9 +1,11 @@
 """One conversation, in the order in which the model read it."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from msgspec import Struct, field
+
+from npamp_guard.core.copying import replace
 from npamp_guard.core.prompt import DENIED_PREFIX, Role
 from npamp_guard.core.provenance import Provenance, Source
 from npamp_guard.provenance import words
@@ -16,8 +18,7 @@ class Passage(NamedTuple):
     text: Digested
 
 
-@dataclass(slots=True)
-class History:
+class History(Struct):
     passages: list[Passage] = field(default_factory=list)
     inherited: list[Source] = field(default_factory=list)  # behind words that came from another conversation
 

@@ -1,17 +1,15 @@
 """What a listener settles before the pipeline: who the client is, and which server it means."""
 
-from dataclasses import dataclass, replace
-
 from npamp_guard.core.adapter import Unreadable
 from npamp_guard.core.calls import Verdict, denial
+from npamp_guard.core.copying import replace
 from npamp_guard.core.messages import Request, Response, header, without
 from npamp_guard.formats.authority import parse_authority
 from npamp_guard.protocols.http.errors import HttpErrors
 from npamp_guard.settings.values import Address
 
 
-@dataclass(frozen=True, slots=True)
-class _ChallengeErrors(HttpErrors):
+class _ChallengeErrors(HttpErrors, frozen=True):
     status: int = 407
 
     def refusal(self, verdict: Verdict) -> Response:

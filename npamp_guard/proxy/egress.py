@@ -5,7 +5,6 @@ Their hooks run first, so the pipeline judges the request as they leave it.
 
 import asyncio
 import time
-from dataclasses import replace
 from functools import cache, partial
 
 from mitmproxy import connection, ctx, http
@@ -19,6 +18,7 @@ from mitmproxy.proxy.layers.http._hooks import (
     HttpResponseHook,
 )
 
+from npamp_guard.core.copying import replace
 from npamp_guard.core.errors import CutShort, NotDelivered, Refused, TransportFailure
 from npamp_guard.core.messages import Delivery, Response, end_to_end
 from npamp_guard.core.streams import start_now

@@ -12,6 +12,7 @@ from mitmproxy.addons import proxyserver, tlsconfig
 from mitmproxy.proxy.mode_servers import ServerInstance
 
 from npamp_guard.core.errors import CannotListen, InputError
+from npamp_guard.net import interception_ca
 from npamp_guard.proxy.addon import REQUIRED_OPTIONS, Interceptor
 from npamp_guard.proxy.limits import LISTEN_BACKLOG
 from npamp_guard.settings.values import Address
@@ -24,9 +25,10 @@ def embed(folder: Path) -> None:
     embedded._legacy_log_events.uninstall()
     certificates = tlsconfig.TlsConfig()
     embedded.addons.add(proxyserver.Proxyserver(), certificates)
+    embedded.options.update(**REQUIRED_OPTIONS, server=False, mode=[])
     with (folder / "ca.lock").open("w") as lock:  # guards that start together must not each make a CA
         fcntl.flock(lock, fcntl.LOCK_EX)
-        embedded.options.update(**REQUIRED_OPTIONS, server=False, mode=[])
+        interception_ca.make_if_missing(folder)
         certificates.configure({"confdir"})
 
 

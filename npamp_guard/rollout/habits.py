@@ -2,10 +2,11 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from npamp_guard.core.calls import Call, Effect, Uninspectable
+from npamp_guard.core.copying import replace
 from npamp_guard.core.errors import InputError
 from npamp_guard.policy import Policy
 from npamp_guard.policy.footprint import Operation

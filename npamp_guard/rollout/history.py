@@ -1,9 +1,9 @@
 """The calls in an audit log: each once, though it may have been held, and judged on both sides."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 
 from cachetools import LRUCache
+from msgspec import Struct
 
 from npamp_guard.core.calls import Call, Decision
 from npamp_guard.evidence import Record
@@ -11,8 +11,7 @@ from npamp_guard.evidence.records import call_of
 from npamp_guard.rollout.limits import RECENT_SPANS
 
 
-@dataclass(frozen=True, slots=True)
-class PastCall:
+class PastCall(Struct, frozen=True):
     call: Call
     record: Record
     decision: Decision  # the policy's, before any person answered

@@ -2,8 +2,9 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
 from typing import NamedTuple
+
+from msgspec import Struct, field
 
 from npamp_guard.core.calls import Decision, Verdict
 from npamp_guard.evidence.wording import call_text
@@ -24,8 +25,7 @@ _MASKED = "a secret in its arguments is masked in the log"
 _COUNTED = "a limit decided it, and counters are not replayed"
 
 
-@dataclass(frozen=True, slots=True)
-class Replayed:
+class Replayed(Struct, frozen=True):
     past: PastCall
     verdict: Verdict | None  # None if the log does not hold enough to judge by
     why_not: str = ""
@@ -65,8 +65,7 @@ class Row(NamedTuple):
     why: str  # the new rule, or why there is none
 
 
-@dataclass(slots=True)
-class Report:
+class Report(Struct):
     """Like calls share a row."""
 
     total: int = 0

@@ -122,7 +122,7 @@ async def open_guard(
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="npamp-guard-")))
         chores, listeners = await stack.enter_async_context(repeating()), listeners or Listeners()
         reuse_port = siblings is not None
-        starter = SideStarter(services, listeners, chores, stack, scratch, reuse_port, has_other_addons)
+        starter = SideStarter(services, listeners, chores, stack, reuse_port, has_other_addons)
         sides = await (starter.loopback_pair() if loopback_pair else starter.as_configured())
         guard = Guard(services, sides, listeners, chores, scratch, peer_file)
         guard.follow_peers()

@@ -1,8 +1,9 @@
 """Follow the lists of peers in the configuration file. Its other keys take effect at the next start."""
 
 import logging
-from dataclasses import dataclass
 from pathlib import Path
+
+from msgspec import Struct
 
 from npamp_guard.core.errors import InputError
 from npamp_guard.settings.load import parse_settings, read_settings
@@ -12,8 +13,7 @@ from npamp_guard.settings.peers import AdmittedPeer, DialledPeer
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True, slots=True)
-class Peers:
+class Peers(Struct, frozen=True):
     dialled: tuple[DialledPeer, ...]
     admitted: tuple[AdmittedPeer, ...]
 

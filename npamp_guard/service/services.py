@@ -1,6 +1,6 @@
 """What the two sides of one process share, and how a pipeline is put together from it."""
 
-from dataclasses import dataclass
+from msgspec import Struct
 
 from npamp_guard.core.calls import Side
 from npamp_guard.core.memory import MemoryBudget
@@ -18,8 +18,7 @@ from npamp_guard.settings.model import Settings
 from npamp_guard.state import Catalogue, Store
 
 
-@dataclass(frozen=True, slots=True)
-class Services:
+class Services(Struct, frozen=True):
     """Only code that starts a process holds this. The engine is given each part that it needs."""
 
     settings: Settings

@@ -5,24 +5,23 @@ import contextlib
 import json
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable
-from dataclasses import dataclass
 from pathlib import Path
+
+from msgspec import Struct
 
 from npamp_guard.service.metric_totals import MetricTotals
 
 ANSWER_SECONDS = 2.0
 
 
-@dataclass(frozen=True, slots=True)
-class Status:
+class Status(Struct, frozen=True):
     """What a process, or all the workers together, can be asked."""
 
     problems: Callable[[], Awaitable[list[str]]]  # why it is not ready
     metrics: Callable[[], Awaitable[bytes]]
 
 
-@dataclass(frozen=True, slots=True)
-class Siblings:
+class Siblings(Struct, frozen=True):
     folder: Path  # private to the workers, and lasts as long as their parent
     count: int
     own_number: int

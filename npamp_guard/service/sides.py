@@ -2,11 +2,10 @@
 
 import contextlib
 import logging
-from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+from msgspec import Struct
 
 from npamp_guard.core.calls import Side
 from npamp_guard.core.errors import CannotListen
@@ -18,7 +17,7 @@ from npamp_guard.net.destinations import Destinations
 from npamp_guard.net.secret_route import SecretRoute
 from npamp_guard.net.secrets import unusable_secrets
 from npamp_guard.net.servers import ServerRoute
-from npamp_guard.net.trust import client_context
+from npamp_guard.net.trust import ServerTrust
 from npamp_guard.policy import UrlPatterns
 from npamp_guard.proxy import egress, launcher
 from npamp_guard.service.chores import Chores
@@ -34,21 +33,18 @@ log = logging.getLogger(__name__)
 LOOPBACK_PEER = "run"  # what the egress of a loopback pair calls its ingress
 
 
-@dataclass(frozen=True, slots=True)
-class IngressSide:
+class IngressSide(Struct, frozen=True):
     pipeline: Pipeline
     dialler: Dialler | None  # None when calls go straight to servers
 
 
-@dataclass(frozen=True, slots=True)
-class EgressSide:
+class EgressSide(Struct, frozen=True):
     pipeline: Pipeline
     listener: Listener
     address: Address
 
 
-@dataclass(frozen=True, slots=True)
-class Sides:
+class Sides(Struct, frozen=True):
     ingress: IngressSide | None
     egress: EgressSide | None
 
@@ -68,8 +64,7 @@ class Sides:
         return [status for end in (self.dialler, self.listener) if end for status in end.status()]
 
 
-@dataclass(frozen=True, slots=True)
-class _PeerRoute:
+class _PeerRoute(Struct, frozen=True):
     dialler: Dialler
     destinations: Destinations
     bridged: bool = True
@@ -82,15 +77,13 @@ class _PeerRoute:
         return await self.dialler.send(permit.delivery(request))
 
 
-@dataclass(frozen=True, slots=True)
-class SideStarter:
+class SideStarter(Struct, frozen=True):
     """Starts sides, and leaves it to `stack` to stop them."""
 
     services: Services
     listeners: Listeners
     chores: Chores
     stack: contextlib.AsyncExitStack
-    scratch: Path
     reuse_port: bool
     has_other_addons: bool  # without any, nobody could see an egress's flows, so none are made
 
@@ -161,8 +154,7 @@ class SideStarter:
     def _to_servers(self, upstreams: tuple[str, ...] | None) -> ServerRoute:
         settings = self.services.settings
         outbound = settings.outbound
-        roots = (*launcher.extra_roots(), *filter(None, [outbound.ca]))
-        trust = client_context(self.scratch / "servers.pem", *roots)
+        trust = ServerTrust(*launcher.extra_roots(), *filter(None, [outbound.ca]))
         destinations = Destinations(upstreams, outbound.internal, self.listeners.own)
         route = ServerRoute(destinations, outbound, settings.limits, trust, self.services.memory)
         self.chores.add(route.sweep)

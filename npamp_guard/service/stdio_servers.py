@@ -9,8 +9,9 @@ import contextlib
 import hashlib
 import secrets
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
 from urllib.parse import unquote
+
+from msgspec import Struct
 
 from npamp_guard.app_side import connection
 from npamp_guard.core.adapter import Unreadable
@@ -127,8 +128,7 @@ class _Session:
         self.from_server.close()
 
 
-@dataclass(frozen=True, slots=True)
-class _End:
+class _End(Struct, frozen=True):
     """One end of a session's two channels, as a `Socket`."""
 
     incoming: _Channel
@@ -145,8 +145,7 @@ class _End:
         self.outgoing.close()
 
 
-@dataclass(frozen=True, slots=True)
-class _Relayed:
+class _Relayed(Struct, frozen=True):
     """A `Socket` that is sent a relay's messages, as app_side/connection.py describes them."""
 
     inner: Socket

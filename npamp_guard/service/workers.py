@@ -10,10 +10,11 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
+
+from msgspec import Struct
 
 from npamp_guard.core.errors import InputError
 from npamp_guard.service.chores import Chores
@@ -54,8 +55,7 @@ def supervise(settings: Settings, count: int, work: Work, chores: Chores) -> int
             pool.join()
 
 
-@dataclass(slots=True)
-class _Worker:
+class _Worker(Struct):
     process: BaseProcess
     news: Connection | None  # on which it will say that it is ready
     ready: bool = False

@@ -6,10 +6,12 @@ import json
 import logging
 from collections import Counter, defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
 from typing import Any
 
+from msgspec import Struct
+
 from npamp_guard.core.calls import Effect, EffectSource
+from npamp_guard.core.copying import replace
 from npamp_guard.core.prompt import OfferedTool
 from npamp_guard.core.server_keys import family_of, names_of, server_url
 from npamp_guard.core.text import printable
@@ -43,8 +45,7 @@ def _stem_cells(server: str, names: Iterable[str]) -> list[Cell]:
     return [(_names_of_stem(stem), key(server, name)) for name in names if (stem := stem_of(name)) != name]
 
 
-@dataclass(frozen=True, slots=True)
-class KnownTool:
+class KnownTool(Struct, frozen=True):
     server: str
     name: str
     effect: Effect

@@ -2,7 +2,8 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+
+from msgspec import Struct, to_builtins
 
 from npamp_guard.core.calls import TOOL_CALL, Call, Effect, EffectSource, Origin
 from npamp_guard.state import limits
@@ -11,8 +12,7 @@ from npamp_guard.state.store import Cell, Store, key
 _TABLE = key("offered")  # the name that the model knows → its SeenTool
 
 
-@dataclass(frozen=True, slots=True)
-class SeenTool:
+class SeenTool(Struct, frozen=True):
     name: str  # as the model knows it
     description: str
     time: float  # when a guard that did not yet know it last saw it
@@ -51,7 +51,7 @@ class OfferedTools:
     async def add(self, tools: Sequence[SeenTool]) -> None:
         """When there are too many, the oldest are dropped. No verdict rests on them."""
         values: dict[Cell, str | None] = {
-            (_TABLE, json.dumps(tool.name)): json.dumps(asdict(tool)) for tool in tools
+            (_TABLE, json.dumps(tool.name)): json.dumps(to_builtins(tool)) for tool in tools
         }
         if len(await self._store.read(_TABLE, [field for _, field in values])) < len(values):
             others = await self._store.read(_TABLE)

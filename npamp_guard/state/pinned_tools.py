@@ -4,16 +4,16 @@ import difflib
 import hashlib
 import json
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
 from typing import Any
+
+from msgspec import Struct, to_builtins
 
 from npamp_guard.state import limits
 from npamp_guard.state.pins import Definition, Pin
 from npamp_guard.state.store import key
 
 
-@dataclass(frozen=True, slots=True)
-class ShownTool:
+class ShownTool(Struct, frozen=True):
     """A pinned tool as an operator sees it."""
 
     server: str
@@ -24,8 +24,7 @@ class ShownTool:
     difference: list[str]
 
 
-@dataclass(frozen=True, slots=True)
-class PinnedTool:
+class PinnedTool(Struct, frozen=True):
     server: str
     name: str
     pin: Pin
@@ -36,7 +35,7 @@ class PinnedTool:
         if self.pin.changed is None:
             return None
         # Only these, so that the id is the same in every release that shares the store.
-        fields = asdict(self.pin)
+        fields = to_builtins(self.pin)
         change = json.dumps({name: fields[name] for name in ("accepted", "changed", "changed_back")})
         return hashlib.sha256(key(self.server, self.name, change).encode()).hexdigest()[:20]
 

@@ -3,10 +3,12 @@
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
 
+from msgspec import Struct, to_builtins
+
 from npamp_guard.core.calls import Effect, EffectSource
+from npamp_guard.core.copying import replace
 from npamp_guard.state.limits import MAX_DEFINITION_CHARS
 from npamp_guard.state.schemas import PROSE, canonical
 
@@ -20,8 +22,7 @@ def _digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
 
 
-@dataclass(frozen=True, slots=True)
-class Definition:
+class Definition(Struct, frozen=True):
     text: str  # JSON for people to compare; cut at MAX_DEFINITION_CHARS
     wording: str  # a digest of everything pinned but the hints
     lax_hints: list[str]
@@ -105,8 +106,7 @@ class Definition:
         return not loosened
 
 
-@dataclass(frozen=True, slots=True)
-class Pin:
+class Pin(Struct, frozen=True):
     accepted: Definition
     changed: Definition | None = None  # the latest that differed, until an operator accepts it
     changed_back: bool = False
@@ -122,7 +122,7 @@ class Pin:
         return cls(accepted, changed, stored["changed_back"], reworded)
 
     def dumps(self) -> str:
-        return json.dumps(asdict(self))
+        return json.dumps(to_builtins(self))
 
     def after_seeing(self, seen: Definition) -> "Pin":
         # Changing back clears nothing: an app may still hold the changed description, and a server

@@ -4,8 +4,9 @@ import contextlib
 import fcntl
 import os
 import sqlite3
-from dataclasses import dataclass
 from pathlib import Path
+
+from msgspec import Struct
 
 from npamp_guard.state.limits import LOCKED_SECONDS
 from npamp_guard.state.store import StateUnavailable, key
@@ -25,8 +26,7 @@ _COLUMNS = {"notes": 3, "cells": 3, "slots": 4, "queued": 3}
 _RESTORED_FROM = (key("restored"), "inode")  # a cell, so that of several processes only the first copies
 
 
-@dataclass(frozen=True, slots=True)
-class Database:
+class Database(Struct, frozen=True):
     """A connection that never waits for a lock, and the file that it was opened on."""
 
     connection: sqlite3.Connection

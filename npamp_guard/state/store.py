@@ -2,8 +2,9 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Protocol
+
+from msgspec import Struct
 
 from npamp_guard.core.errors import InputError
 
@@ -14,8 +15,7 @@ class StateUnavailable(InputError):
     """The store cannot be used just now. The message holds no credentials."""
 
 
-@dataclass(frozen=True, slots=True)
-class Charge:
+class Charge(Struct, frozen=True):
     """An addition to a tally. A tally is the sum of its slots, each forgotten `ttl` after it last grew."""
 
     tally: str

@@ -9,8 +9,10 @@ import json
 import os
 import time
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, fields
 from enum import StrEnum
+
+from msgspec import Struct, to_builtins
+from msgspec.structs import fields
 
 from npamp_guard.state.limits import LEASE_SECONDS
 from npamp_guard.state.store import Store, key
@@ -24,8 +26,7 @@ _ENDING_SECONDS = 3600  # for which a console can still say how a hold ended
 _CONSOLE = key("console")
 
 
-@dataclass(frozen=True, slots=True)
-class HeldCall:
+class HeldCall(Struct, frozen=True):
     id: str
     holder: str  # the process; it is alive while its lease is
     since: float
@@ -62,16 +63,14 @@ class How(StrEnum):
     STOPPED = "stopped"  # its guard did
 
 
-@dataclass(frozen=True, slots=True)
-class Ending:
+class Ending(Struct, frozen=True):
     """What became of a hold, in the words of the guard that held it."""
 
     how: str
     by: str | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class Answer:
+class Answer(Struct, frozen=True):
     approved: bool
     by: str
 
@@ -93,7 +92,7 @@ class WaitingRoom:
 
     async def enter(self, call: HeldCall) -> None:
         await self.renew_lease(call.holder)
-        details = asdict(call)
+        details = to_builtins(call)
         first = {name: details.pop(name) for name in _FIRST_NAMES}
         cells = {_CALLS: json.dumps(first), _DETAILS: json.dumps(details), _ANSWERS: _UNANSWERED}
         await self._store.swap({}, {(table, call.id): text for table, text in cells.items()})
@@ -106,7 +105,7 @@ class WaitingRoom:
         return (await self.answers([id_])).get(id_)
 
     async def note_ending(self, id_: str, ending: Ending) -> None:
-        await self._store.put_note(key("ended", id_), json.dumps(asdict(ending)), _ENDING_SECONDS)
+        await self._store.put_note(key("ended", id_), json.dumps(to_builtins(ending)), _ENDING_SECONDS)
 
     async def endings(self, ids: Sequence[str]) -> dict[str, Ending]:
         notes = await self._store.get_notes([key("ended", id_) for id_ in ids])
@@ -137,7 +136,7 @@ class WaitingRoom:
             return None
         for call in await self._still_waiting(await self._store.read(_CALLS, [id_])):
             cell = (_ANSWERS, id_)
-            if await self._store.swap({cell: _UNANSWERED}, {cell: json.dumps(asdict(answer))}):
+            if await self._store.swap({cell: _UNANSWERED}, {cell: json.dumps(to_builtins(answer))}):
                 return call
         return None
 

@@ -6,10 +6,10 @@ import logging
 import ssl
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import cast
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+from msgspec import Struct, field
 
 from npamp_guard.npamp import limits
 from npamp_guard.npamp.errors import ProtocolError
@@ -64,8 +64,7 @@ def source_of(host: str) -> str:
     return str(address.ipv4_mapped or ipaddress.IPv6Network((int(address), 64), strict=False))
 
 
-@dataclass(slots=True)
-class _RefusalLog:
+class _RefusalLog(Struct):
     """Strangers decide how many refusals there are, so only so many a minute are warnings."""
 
     minute: int = 0
@@ -79,8 +78,7 @@ class _RefusalLog:
         logger.log(level, "refused an N-PAMP connection from %s: %s", host, reason)
 
 
-@dataclass(frozen=True, slots=True)
-class _Door:
+class _Door(Struct, frozen=True):
     context: ssl.SSLContext
     identity: Ed25519PrivateKey
     admit: Admit

@@ -1,8 +1,8 @@
 """Keeping a stateful MCP session with the peer that it began on."""
 
 from collections.abc import Callable
-from dataclasses import replace
 
+from npamp_guard.core.copying import replace
 from npamp_guard.core.messages import Request, Response, Stream, header
 from npamp_guard.tunnel.bodies import is_event_stream
 from npamp_guard.tunnel.limits import CHUNK_BYTES, MAX_PINNED_SESSIONS

@@ -2,12 +2,13 @@
 
 import asyncio
 import contextlib
-import dataclasses
 import logging
 import ssl
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+
+from msgspec import Struct
+from msgspec.structs import asdict
 
 from npamp_guard.core.streams import PIECE_BYTES
 from npamp_guard.npamp import limits
@@ -25,8 +26,7 @@ class AssociationClosed(Exception):
     """The message is the reason."""
 
 
-@dataclass(frozen=True, slots=True)
-class AssociationOptions:
+class AssociationOptions(Struct, frozen=True):
     flow_control: bool
     keepalive_seconds: float | None  # a peer that is silent for `SILENT_INTERVALS` of these is given up
     generations: tuple[Generation, ...] = GENERATIONS  # what a dialler offers
@@ -88,7 +88,7 @@ class Association(asyncio.Protocol):
 
     @property
     def counters(self) -> dict[str, int]:
-        return dataclasses.asdict(self._connection.counters)
+        return asdict(self._connection.counters)
 
     def start(self, on_frame: Callable[[int, bytes], None], on_closed: Callable[[str], None]) -> None:
         """Frames that came earlier are delivered first. `on_closed` is called once, after the last frame.

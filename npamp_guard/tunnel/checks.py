@@ -1,8 +1,8 @@
 """What a peer sends is checked before it goes near an HTTP connection. Each check raises `Malformed`."""
 
 import re
-from dataclasses import replace
 
+from npamp_guard.core.copying import replace
 from npamp_guard.core.messages import HTTP_SCHEMES, Headers, Request, end_to_end, header
 from npamp_guard.npamp.errors import Malformed
 from npamp_guard.tunnel.limits import MAX_HEAD_BYTES

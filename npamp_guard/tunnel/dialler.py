@@ -3,11 +3,12 @@
 import asyncio
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+from msgspec import Struct
 
 from npamp_guard.core.calls import denial
+from npamp_guard.core.copying import replace
 from npamp_guard.core.errors import NotDelivered, Refused
 from npamp_guard.core.memory import MemoryBudget
 from npamp_guard.core.messages import Delivery, Request, Response
@@ -20,8 +21,7 @@ from npamp_guard.tunnel.status import Note, PeerStatus
 type Covers = Callable[[str], bool]
 
 
-@dataclass(frozen=True, slots=True)
-class _Route:
+class _Route(Struct, frozen=True):
     patterns: Sequence[tuple[int, Covers]]  # each with the number of characters that it spells out
     peering: Peering
 

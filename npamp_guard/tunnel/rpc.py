@@ -3,11 +3,10 @@
 A large message's `members` hold only the keys that are named here.
 """
 
-from dataclasses import replace
-
 import msgspec
 from msgspec import UNSET, Raw, Struct, UnsetType
 
+from npamp_guard.core.copying import replace
 from npamp_guard.core.memory import SMALL_BYTES
 from npamp_guard.npamp.bridge import jsonrpc
 from npamp_guard.npamp.bridge.envelope import Frame

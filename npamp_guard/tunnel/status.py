@@ -3,7 +3,8 @@
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from npamp_guard.core.calls import Side
 from npamp_guard.identity import key_text
@@ -11,8 +12,7 @@ from npamp_guard.settings.peers import Peer
 from npamp_guard.tunnel.channel import Channel
 
 
-@dataclass(frozen=True, slots=True)
-class PeerStatus:
+class PeerStatus(Struct, frozen=True):
     name: str
     key: str
     kind: str
@@ -31,8 +31,7 @@ class PeerStatus:
 type Note = Callable[..., None]  # puts an event in the audit log
 
 
-@dataclass(slots=True)
-class Presence:
+class Presence(Struct):
     """When a peer came and went. A loss keeps its own reason, whatever later attempts fail with."""
 
     name: str

@@ -5,11 +5,11 @@ import json
 import logging
 import math
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
 from time import monotonic
 from typing import Any
 
 import jwt
+from msgspec import Struct
 
 from npamp_guard.core.text import printable
 from npamp_guard.settings.users import Issuer, secure_url
@@ -24,8 +24,7 @@ class KeysUnavailable(Exception):
     """The message is fit for the log."""
 
 
-@dataclass(frozen=True, slots=True)
-class PublicKey:
+class PublicKey(Struct, frozen=True):
     id: object
     algorithm: object  # None if the issuer does not tie the key to one, as Entra ID does not
     key: Any

@@ -1,10 +1,10 @@
 """An `Admission` with what surrounds it, for tests that run against both stores."""
 
 import asyncio
-from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
+from msgspec.structs import replace
 
 from npamp_guard.core.calls import Call, Decision, Effect, EffectSource, Origin, Protocol, Side, Verdict
 from npamp_guard.engine import approvals

@@ -1,5 +1,6 @@
 import asyncio
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from npamp_guard.core.calls import Decision, Severity, Side, Usage
 from npamp_guard.policy import OnExceeded, RateLimit, SpendingLimit, ToolBudget, Window

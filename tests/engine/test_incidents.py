@@ -1,7 +1,8 @@
 import asyncio
 import logging
 import threading
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from npamp_guard.core.calls import Severity, Side
 from npamp_guard.policy import ActionKind, IncidentAction

@@ -4,9 +4,10 @@ Its requests are `{"toy": VERB}`. Its replies are lines, and a line `DO verb` as
 """
 
 import json
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import pytest
+from msgspec.structs import replace
 
 from npamp_guard.core.adapter import Exchange, ParsedRequest, StreamInspector
 from npamp_guard.core.calls import Effect, Origin

@@ -1,8 +1,7 @@
 """One call counts once and is approved once. Two identical calls are two."""
 
-from dataclasses import replace
-
 import pytest
+from msgspec.structs import replace
 
 from npamp_guard.core.calls import Side
 from npamp_guard.policy import RateLimit

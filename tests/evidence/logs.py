@@ -3,7 +3,8 @@
 import contextlib
 import json
 import resource
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from npamp_guard.core.calls import Call, Decision, Effect, EffectSource, Protocol, Side, Verdict
 from npamp_guard.evidence import Evidence, Outcome

@@ -1,10 +1,10 @@
 import asyncio
 import json
-from dataclasses import fields, replace
 
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from npamp_guard.core.calls import Call, Effect, EffectSource, Origin, Protocol, Side, Uninspectable, Usage
 from npamp_guard.core.user import User
@@ -102,8 +102,9 @@ def test_every_field_of_a_call_comes_back(opened):
     )
     # Provenance is recorded in outline, which tests/provenance covers.
     left_out = ("description", "size", "identity", "conversation", "provenance")
-    recorded = [field for field in fields(Call) if field.name not in left_out]
-    assert all(getattr(call, field.name) != field.default for field in recorded), "set the new field above"
+    defaults = dict(zip(reversed(Call.__struct_fields__), reversed(Call.__struct_defaults__), strict=False))
+    recorded = defaults.keys() - left_out
+    assert all(getattr(call, name) != defaults[name] for name in recorded), "set the new field above"
     evidence = opened(**WITH_ARGUMENTS)
     record_call(evidence, tool_call("send"))  # A call that is nearly the same must not be taken for it.
     record_call(evidence, call)

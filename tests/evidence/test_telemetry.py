@@ -1,10 +1,10 @@
 import contextlib
 import subprocess
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 from prometheus_client.parser import text_string_to_metric_families
 
 from npamp_guard.core.calls import (

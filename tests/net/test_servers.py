@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import socket
-import ssl
 import time
 
 import pytest
@@ -15,6 +14,7 @@ from npamp_guard.core.messages import Request
 from npamp_guard.core.permit import Permit
 from npamp_guard.net.destinations import Destinations, OwnListeners
 from npamp_guard.net.servers import ServerRoute
+from npamp_guard.net.trust import ServerTrust
 from npamp_guard.settings.model import Limits, Outbound
 
 SILENT, LIVE = "127.0.0.2", "127.0.0.1"
@@ -25,7 +25,7 @@ def route_to(*addresses, trust=None, **limits):
         return list(addresses)
 
     destinations = Destinations(None, (), OwnListeners(), resolver)
-    trust = trust or ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    trust = trust or ServerTrust()
     return ServerRoute(destinations, Outbound(), Limits(**limits), trust, MemoryBudget(1 << 30, 60))
 
 
@@ -66,8 +66,8 @@ async def test_with_only_silent_addresses_the_call_is_not_delivered(lab):
 async def test_an_address_that_fails_in_tls_gives_way_to_the_next(lab):
     authority = lab.authority()
     server = lab.raw(tls=authority.context())
-    route = route_to(SILENT, LIVE, trust=ssl.create_default_context(cafile=authority.path))
-    route._trust.check_hostname = False
+    route = route_to(SILENT, LIVE, trust=ServerTrust(authority.path))
+    (await route._trust.context()).check_hostname = False
     async with await asyncio.start_server(lambda _, writer: writer.close(), SILENT, server.port):
         assert await post(route, server.port, "https") == b"ok"
     route.sweep(0)

@@ -1,9 +1,9 @@
 import json
-from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from npamp_guard.core.calls import Call, Decision, Effect, EffectSource, Origin, Protocol
 from npamp_guard.policy import Policy

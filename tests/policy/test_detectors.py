@@ -3,9 +3,9 @@
 import base64
 import random
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 
 import pytest
+from msgspec.structs import replace
 
 from benchmarks.detectors import secrets
 from npamp_guard.core.calls import Call, Effect, EffectSource, Origin, Protocol

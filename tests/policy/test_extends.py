@@ -2,9 +2,9 @@
 
 import itertools
 import random
-from dataclasses import replace
 
 import pytest
+from msgspec.structs import replace
 
 from npamp_guard.core.calls import Call, Decision, Effect, EffectSource, Uninspectable
 from npamp_guard.policy import PolicyError, PolicyFile, load_policy

@@ -1,8 +1,7 @@
 """A section is one class and one line in the registry, and `replay` goes by what it says that it reads."""
 
-from dataclasses import fields, replace
-
 import pytest
+from msgspec.structs import replace
 
 from npamp_guard.core.calls import Call, Decision, Origin
 from npamp_guard.policy import PolicyError
@@ -81,4 +80,4 @@ def test_sections_declare_only_fields_that_a_call_has(policy_of, asked):
     policy = policy_of(effects(rules=WHEN) + "".join(f"## {title}\n" for title in every))
     case = policy._open(asked("look", **REMOTE), traced=True)
     declared = set(policy._effects.reads(case.facts)).union(*(each.reads(case) for each in policy._sections))
-    assert declared <= {field.name for field in fields(Call)}
+    assert declared <= set(Call.__struct_fields__)

@@ -1,8 +1,7 @@
 """The `guarded` preset: where a call may send, once the conversation has read untrusted text."""
 
-from dataclasses import replace
-
 import pytest
+from msgspec.structs import replace
 
 from npamp_guard.cli.case_history import provenance_of, read_history
 from npamp_guard.core.calls import TOOL_CALL, Call, Decision, Effect, EffectSource, Origin

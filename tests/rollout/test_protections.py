@@ -1,8 +1,7 @@
 """A draft keeps the protections of the policy in force, and `replay` lists those that a policy drops."""
 
-from dataclasses import replace
-
 import pytest
+from msgspec.structs import replace
 
 from npamp_guard.core.calls import Call, Decision, Effect, EffectSource, Origin, Protocol
 from npamp_guard.policy import Concern, Policy, shipped_policy

@@ -1,12 +1,12 @@
 """Diallers and listeners on loopback, with a function where the egress's pipeline would be."""
 
 import asyncio
-from dataclasses import replace
 from fnmatch import fnmatch
 from urllib.parse import urlsplit
 
 import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+from msgspec.structs import replace
 
 from npamp_guard.core.calls import Effect, Protocol
 from npamp_guard.core.memory import MemoryBudget
@@ -74,7 +74,7 @@ class Server:
         self.got = []
 
     async def __call__(self, delivery):
-        self.got.append(delivery)
+        self.got.append(copy_of(delivery))  # which leaves out its reservation
         reply = self.reply(delivery) if callable(self.reply) else self.reply
         reply = await reply if asyncio.iscoroutine(reply) else reply
         if isinstance(reply, Exception):

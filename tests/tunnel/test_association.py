@@ -1,9 +1,9 @@
 import asyncio
 import contextlib
 import time
-from dataclasses import replace
 
 import pytest
+from msgspec.structs import replace
 
 from npamp_guard.npamp import limits
 from npamp_guard.npamp.control import counter

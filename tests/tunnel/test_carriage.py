@@ -4,10 +4,10 @@ import asyncio
 import gzip
 import json
 import logging
-from dataclasses import replace
 from urllib.parse import urlsplit
 
 import pytest
+from msgspec.structs import replace
 
 from npamp_guard.core.calls import Decision, Effect, Protocol, Severity, Verdict
 from npamp_guard.core.errors import CutShort, NotDelivered, Refused

@@ -4,9 +4,9 @@ import asyncio
 import contextlib
 import socket
 import ssl
-from dataclasses import replace
 
 import pytest
+from msgspec.structs import replace
 
 from npamp_guard.npamp import kem, limits, negotiation, tlv
 from npamp_guard.npamp.frames import BRIDGE, FrameType, cleartext

@@ -3,10 +3,10 @@
 import contextlib
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
 from glob import escape
 from pathlib import Path
 
+from msgspec import Struct, field
 from pydantic import BaseModel
 
 from npamp_guard.core.errors import InputError
@@ -16,8 +16,7 @@ from npamp_guard.settings.model import CONFIG_NAME, DEFAULT_FOLDER, Settings
 from npamp_guard.settings.values import Secret
 
 
-@dataclass(slots=True)
-class OwnFiles:
+class OwnFiles(Struct):
     hidden: list[Path] = field(default_factory=list)
     read_only: list[Path] = field(default_factory=list)
     forbidden: list[Path] = field(default_factory=list)  # which the app may not create

@@ -3,8 +3,9 @@
 import os
 import stat
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
+
+from msgspec import Struct
 
 from npamp_guard.contain.files.own import OwnFiles
 from npamp_guard.contain.files.rules import KernelRules
@@ -19,8 +20,7 @@ _TRANSPARENT = (View.READ_ONLY, View.NOT_EXECUTABLE)
 _SANDBOX_OWN = (Grant("/dev", Right.FILES), Grant("/proc", Right.READ_FILE | Right.READ_DIR))
 
 
-@dataclass(frozen=True, slots=True)
-class FilePlan:
+class FilePlan(Struct, frozen=True):
     rules: list[KernelRules]  # for the policy, and for each baseline
     mounts: list[Mount]
     pinned: set[str]

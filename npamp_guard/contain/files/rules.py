@@ -2,8 +2,9 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
 from enum import StrEnum
+
+from msgspec import Struct
 
 from npamp_guard.contain import limits
 from npamp_guard.contain.files.search import Search
@@ -33,8 +34,7 @@ class Extent(StrEnum):
     NONE = "Left to the argument rules"
 
 
-@dataclass(frozen=True, slots=True)
-class Finding:
+class Finding(Struct, frozen=True):
     rule: FileRule
     extent: Extent
     detail: str = ""

@@ -7,8 +7,9 @@ import shutil
 import site
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 from glob import escape, glob
+
+from msgspec import Struct, field
 
 import npamp_guard
 from npamp_guard.contain.inside.spec import is_within
@@ -51,8 +52,7 @@ def _installation(prefix: str) -> list[str]:
     return list(filter(os.path.exists, places))
 
 
-@dataclass(slots=True)
-class Runtime:
+class Runtime(Struct):
     """What the app must be able to read and run, whatever the policy says."""
 
     paths: set[str] = field(default_factory=set)

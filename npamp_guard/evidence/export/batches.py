@@ -4,15 +4,15 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from npamp_guard.evidence import limits
 from npamp_guard.evidence.export.complaints import Complaints
 from npamp_guard.evidence.export.transport import Sent, Transport
 
 
-@dataclass(frozen=True, slots=True)
-class Batching:
+class Batching(Struct, frozen=True):
     queue_size: int
     batch_size: int
     delay_ms: int

@@ -5,11 +5,11 @@ here that part is encoded once.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from functools import lru_cache
 from time import time_ns
 from typing import Any
 
+from msgspec import Struct, field
 from opentelemetry import trace
 from opentelemetry.context import Context
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
@@ -28,8 +28,7 @@ from npamp_guard.evidence.records import Described
 from npamp_guard.evidence.scrub import Scrubber, TooLarge
 
 
-@dataclass(slots=True)
-class CallSpan:
+class CallSpan(Struct):
     context: TraceParent
     parent: TraceParent | None
     link: TraceParent | None

@@ -1,9 +1,10 @@
 """A Bridge frame: the envelope, the TLVs that may follow it, and the foreign message (NPAMP-BRIDGE §2-§7)."""
 
 import struct
-from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple
+
+from msgspec import Struct
 
 from npamp_guard.npamp import tlv
 from npamp_guard.npamp.bridge.registry import JSON_RPC, NULL_ID, ProtocolId
@@ -64,8 +65,7 @@ class StreamControl(NamedTuple):
     cancel_ack: bool = False
 
 
-@dataclass(slots=True)  # not frozen, which would triple the cost of making one for every event
-class Frame:
+class Frame(Struct):
     type: FrameType
     protocol: int
     correlation: bytes = b""

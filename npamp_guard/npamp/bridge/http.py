@@ -1,8 +1,9 @@
 """The HTTP class: requests, responses and their chunks as HTTP-Carriage Objects (NPAMP-CC-HTTP §4)."""
 
-from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, NamedTuple
+
+from msgspec import Struct
 
 from npamp_guard.npamp import cbor
 from npamp_guard.npamp.bridge.envelope import FINAL, MAX_FIELD, ContentType, Frame, FrameType, SafetyLabel
@@ -41,8 +42,7 @@ _SHAPES = {  # §4.2. §5.2 lets a whole response have trailers.
 }
 
 
-@dataclass(frozen=True, slots=True)
-class Request:
+class Request(Struct, frozen=True):
     method: str
     target: str
     headers: Fields = ()
@@ -51,8 +51,7 @@ class Request:
     scheme: str | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class Response:
+class Response(Struct, frozen=True):
     status: int
     headers: Fields = ()
     body: bytes | None = None  # None in the head of a stream (§7)

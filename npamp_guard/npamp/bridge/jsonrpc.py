@@ -1,8 +1,9 @@
 """The JSON-RPC class: one object a frame, octet for octet (NPAMP-CC-JSONRPC)."""
 
 import json
-from dataclasses import dataclass
 from typing import Any
+
+from msgspec import Struct
 
 from npamp_guard.npamp.bridge.envelope import (
     ASKING,
@@ -20,8 +21,7 @@ _ID_TYPES = (str, int, float, type(None))  # compared exactly, since a bool is a
 _decoder = json.JSONDecoder()
 
 
-@dataclass(slots=True)
-class Message:
+class Message(Struct):
     """A JSON-RPC object: its own octets, and what the carriage needs to know of it."""
 
     raw: bytes

@@ -1,25 +1,23 @@
 """Cut a WARD.md into its front matter and its `##` sections."""
 
 import re
-from dataclasses import dataclass, field
 
 from markdown_it import MarkdownIt
 from markdown_it.rules_block import StateBlock, html_block
 from markdown_it.token import Token
+from msgspec import Struct, field
 
 from npamp_guard.policy.problems import Place, PolicyError
 
 _COMMENT = re.compile(r"<!--.*?(-->|\Z)", re.DOTALL)
 
 
-@dataclass(frozen=True, slots=True)
-class Line:
+class Line(Struct, frozen=True):
     place: Place
     text: str
 
 
-@dataclass(frozen=True, slots=True)
-class Fence:
+class Fence(Struct, frozen=True):
     place: Place
     language: str
     lines: list[Line]
@@ -29,8 +27,7 @@ class Fence:
         return self.language in ("yaml", "yml")
 
 
-@dataclass(frozen=True, slots=True)
-class Part:
+class Part(Struct, frozen=True):
     """A heading of any level and what follows it, with HTML comments blanked."""
 
     place: Place

@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+
+from msgspec import Struct, field
 
 from npamp_guard.policy.document.markdown import Line, Part, split_document
 from npamp_guard.policy.document.prose import Entry, entries, group
@@ -14,8 +15,7 @@ from npamp_guard.policy.problems import Concern, Notice, Place, PolicyError, nea
 FORMAT_VERSION = "1.0"
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class Heading:
+class Heading(Struct, frozen=True, eq=False):
     """A section as it is written: its title, its keys, and other titles that it goes by."""
 
     title: str
@@ -35,8 +35,7 @@ _DECISIVE = ("allow", "deny", "default")
 _EVERYDAY_WORDS = {"backend", "frameworks", "frequency", "isolation", "labels", "rates", "required", "rules"}
 
 
-@dataclass(frozen=True, slots=True)
-class Section:
+class Section(Struct, frozen=True):
     place: Place
     fields: dict[str, Value]
 
@@ -44,8 +43,7 @@ class Section:
         return self.fields[key].items() if key in self.fields else []
 
 
-@dataclass(slots=True)
-class Outline:
+class Outline(Struct):
     agent: str | None = None
     extends: Value | None = None
     sections: dict[Heading, Section] = field(default_factory=dict)

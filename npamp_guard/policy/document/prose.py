@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+
+from msgspec import Struct, field
 
 from npamp_guard.policy.document.markdown import Line
 from npamp_guard.policy.document.values import Keys, unknown_key
@@ -15,8 +16,7 @@ _BULLET = re.compile(r"(?:[-*+\u2022\u2013\u2014]|\d+[.)])\s+(.*)")
 _RULE = re.compile(r"""[^\s\[`]*[^\s.]|["'{].*["'}]|(?i:read|write|execute|delete|list|url|op|type): .*""")
 
 
-@dataclass(frozen=True, slots=True)
-class Entry:
+class Entry(Struct, frozen=True):
     """A line that starts in column 0, and the lines that belong to it."""
 
     head: Line

@@ -3,7 +3,8 @@
 import math
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from npamp_guard.policy.problems import Place, PolicyError, quoted, suggestion
 
@@ -18,8 +19,7 @@ def keys(*entries: str) -> Keys:
     return {spelling: entry.split()[0] for entry in entries for spelling in entry.split()}
 
 
-@dataclass(frozen=True, slots=True)
-class Value:
+class Value(Struct, frozen=True):
     place: Place
     key: str  # the key that holds it, or holds the list that it is in
     content: "str | list[Value] | dict[str, Value] | None"

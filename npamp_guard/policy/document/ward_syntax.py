@@ -1,7 +1,8 @@
 """A WARD section only resembles YAML: `*` may start a value, and `\\` escapes nothing."""
 
 import re
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from npamp_guard.policy.document.prose import Entry, open_brackets, without_comment
 from npamp_guard.policy.document.values import Value, add_member
@@ -15,8 +16,7 @@ _FLOW_KEY = re.compile(r"""\s*("[^"]*"|'[^']*'|[\w.-]+)\s*:(?!//)""")
 _FLOW_SCALAR = re.compile(r""""[^"]*"|'[^']*'|(?:\{[^{}]*\}|\[[^\[\]]*\]|[^,\[\]{}])*""")
 
 
-@dataclass(frozen=True, slots=True)
-class _Row:
+class _Row(Struct, frozen=True):
     place: Place
     indent: int
     text: str

@@ -2,8 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Set
-from dataclasses import dataclass
 from typing import ClassVar
+
+from msgspec import Struct
 
 from npamp_guard.core.calls import Call
 from npamp_guard.policy.document.outline import Heading, Section
@@ -18,8 +19,7 @@ from npamp_guard.policy.tools import Tool
 from npamp_guard.policy.trust import Trust
 
 
-@dataclass(frozen=True, slots=True)
-class Context:
+class Context(Struct, frozen=True):
     """What a section may need from the rest of its policy."""
 
     anchors: Anchors
@@ -27,8 +27,7 @@ class Context:
     waivers: Waivers
 
 
-@dataclass(slots=True)
-class Case:
+class Case(Struct):
     """A call, and what the policy has worked out about it."""
 
     call: Call

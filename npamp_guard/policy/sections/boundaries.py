@@ -1,9 +1,10 @@
 """The Data Boundaries section: what may not leave, and what is taken out first."""
 
 from collections.abc import Iterator, Sequence, Set
-from dataclasses import dataclass
 from itertools import groupby
 from typing import Any, NamedTuple
+
+from msgspec import Struct
 
 from npamp_guard.core.calls import MODEL_APIS, Call, Decision, Origin, Severity
 from npamp_guard.core.text import printable
@@ -26,8 +27,7 @@ _CLASSES = ("public", "internal", "confidential", *DETECTED_CLASSES)
 _ALIASES = {"secrets": "secret", "credential": "credentials"}
 
 
-@dataclass(frozen=True, slots=True)
-class Redaction:
+class Redaction(Struct, frozen=True):
     content: Any
     notes: tuple[str, ...]  # "payment_card in messages[0].content"
 
@@ -44,8 +44,7 @@ class Leak(NamedTuple):
         return self.hit.finding.detector
 
 
-@dataclass(frozen=True, slots=True)
-class _Treatment:
+class _Treatment(Struct, frozen=True):
     data_class: str
     place: Place
     how: str  # `deny`, `unlisted` or `redact`

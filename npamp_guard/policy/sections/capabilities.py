@@ -1,8 +1,9 @@
 """The Capabilities section."""
 
 from collections.abc import Iterator, Set
-from dataclasses import dataclass
 from functools import lru_cache
+
+from msgspec import Struct
 
 from npamp_guard.core.calls import Decision
 from npamp_guard.policy.document.outline import Heading, Section
@@ -18,15 +19,13 @@ from npamp_guard.policy.sections.rulings import Default, Ruling, by_deny_rule
 _LISTS = {"deny": Decision.DENY, "requireApproval": Decision.REQUIRE_APPROVAL, "allow": Decision.ALLOW}
 
 
-@dataclass(frozen=True, slots=True)
-class _Entry:
+class _Entry(Struct, frozen=True):
     decision: Decision
     written: str
     place: Place
 
 
-@dataclass(frozen=True, slots=True)
-class _Standing:
+class _Standing(Struct, frozen=True):
     objection: Ruling | None = None
     named: bool = False  # by an entry other than a bare `*`, which vouches for no tool in particular
 

@@ -1,8 +1,9 @@
 """X-Effects: what effect a call has, and what becomes of calls with that effect."""
 
 from collections.abc import Iterator, Sequence, Set
-from dataclasses import dataclass
 from itertools import groupby
+
+from msgspec import Struct
 
 from npamp_guard.core.calls import Call, Decision, Effect, EffectSource, Severity
 from npamp_guard.policy.document.outline import Heading, Section
@@ -38,15 +39,13 @@ _OUTCOMES = {
 }
 
 
-@dataclass(frozen=True, slots=True)
-class _Label:
+class _Label(Struct, frozen=True):
     match: Match
     effect: Effect
     place: Place
 
 
-@dataclass(frozen=True, slots=True)
-class _Rule:
+class _Rule(Struct, frozen=True):
     match: Match
     condition: Condition | None
     ruling: Ruling

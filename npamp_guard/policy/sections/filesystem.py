@@ -3,7 +3,8 @@
 import re
 from bisect import bisect_left
 from collections.abc import Iterator, Set
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from npamp_guard.core.calls import Decision, Severity
 from npamp_guard.policy.document.outline import Heading, Section
@@ -28,8 +29,7 @@ _SEVERAL_PATTERNS = re.compile(r"[,;]\s*(\Z|~/|\.?/|\*\*/)|\s(~/|\*\*/)")
 _REMARK = re.compile(r"\s//(\s|\Z)|\*\*\s")
 
 
-@dataclass(frozen=True, slots=True)
-class FileRule:
+class FileRule(Struct, frozen=True):
     denies: bool
     operation: Operation
     written: str

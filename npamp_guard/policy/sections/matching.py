@@ -1,9 +1,10 @@
 """`match`, as labels, rules, rates and waivers have it."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
+
+from msgspec import Struct
 
 from npamp_guard.core.calls import A2A_1_0_NAMES, MODEL_APIS, Call, Effect, Protocol
 from npamp_guard.policy.document.values import Value, keys
@@ -66,8 +67,7 @@ MATCHED_FIELDS = frozenset(
 )
 
 
-@dataclass(frozen=True, slots=True)
-class Match:
+class Match(Struct, frozen=True):
     regexes: dict[str, tuple[str, ...]]  # by field; a field that is absent matches anything
     denies: bool
 

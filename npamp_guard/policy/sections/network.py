@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Iterator, Set
-from dataclasses import dataclass
 from functools import lru_cache
 from http import HTTPMethod
+
+from msgspec import Struct
 
 from npamp_guard.core.calls import Call, Decision, Severity
 from npamp_guard.policy.document.outline import Heading, Section
@@ -22,8 +23,7 @@ _WEBDAV = ("PROPFIND", "PROPPATCH", "MKCOL", "COPY", "MOVE", "LOCK", "UNLOCK", "
 _METHODS = {str(method): str(method) for method in (*HTTPMethod, *_WEBDAV, "QUERY", "PURGE")}
 
 
-@dataclass(frozen=True, slots=True)
-class _Rule:
+class _Rule(Struct, frozen=True):
     denies: bool
     written: str
     pattern: UrlPattern

@@ -1,6 +1,6 @@
 """What one section says about a call."""
 
-from dataclasses import dataclass
+from msgspec import Struct
 
 from npamp_guard.core.calls import Decision, Severity
 from npamp_guard.policy.document.outline import Section
@@ -9,8 +9,7 @@ from npamp_guard.policy.problems import Place
 DECISIONS = {str(decision): decision for decision in Decision}
 
 
-@dataclass(frozen=True, slots=True)
-class Ruling:
+class Ruling(Struct, frozen=True):
     decision: Decision
     rule: str
     reason: str
@@ -38,8 +37,7 @@ def by_deny_rule(section: str, what: str, rule: str, place: Place) -> Ruling:
     )
 
 
-@dataclass(frozen=True, slots=True)
-class Default:
+class Default(Struct, frozen=True):
     """What becomes of a call that no rule of a section matches."""
 
     decision: Decision

@@ -3,7 +3,8 @@
 import posixpath
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from npamp_guard.policy.footprint import Operation
 from npamp_guard.policy.shell.scene import Scene
@@ -16,8 +17,7 @@ _ALWAYS = "always"
 type Program = Callable[[Scene, list[Word]], None]
 
 
-@dataclass(frozen=True, slots=True)
-class Usage:
+class Usage(Struct, frozen=True):
     """A program that treats all its operands alike. Options are listed with spaces between."""
 
     operation: Operation | None

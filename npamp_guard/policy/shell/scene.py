@@ -1,9 +1,11 @@
 """Where a command stands as it is followed, and how its words become accesses."""
 
 import re
-from dataclasses import dataclass, field, replace
 from typing import Self
 
+from msgspec import Struct, field
+
+from npamp_guard.core.copying import replace
 from npamp_guard.policy.footprint import FileAccess, Footprint, Operation
 from npamp_guard.policy.paths import is_plainly_a_path
 from npamp_guard.policy.shell.words import UNKNOWN, Word
@@ -18,8 +20,7 @@ _CODE_OPERATIONS = {
 }
 
 
-@dataclass(slots=True)
-class Scene:
+class Scene(Struct):
     footprint: Footprint
     directory: str
     variables: dict[str, str]

@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass, field
 from typing import NamedTuple
+
+from msgspec import Struct, field
 
 from npamp_guard.policy.limits import MAX_BRACE_RANGE
 
@@ -62,8 +63,7 @@ def _choices(braces: re.Match[str]) -> list[str]:
     return [str(n) for n in (range(first, last + 1) if last - first < MAX_BRACE_RANGE else (first, last))]
 
 
-@dataclass(slots=True)
-class Arguments:
+class Arguments(Struct):
     options: list[tuple[str, Word | None]] = field(default_factory=list)
     operands: list[Word] = field(default_factory=list)
 

@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
 from npamp_guard.core.adapter import Inspector, ParsedRequest
 from npamp_guard.core.calls import A2A_1_0_NAMES, Call, Effect, EffectSource, Protocol, Verdict
 from npamp_guard.core.context import OpenCall
+from npamp_guard.core.copying import replace
 from npamp_guard.core.errors import TransportFailure
 from npamp_guard.core.messages import Request, Response, header, media_type
 from npamp_guard.formats import sse, strict_json

@@ -1,7 +1,8 @@
 """AG-UI: a run is a POST to any path, with its keys in camelCase or snake_case, answered by events."""
 
-from dataclasses import dataclass
 from typing import Any
+
+from msgspec import Struct
 
 from npamp_guard.core.adapter import ParsedRequest
 from npamp_guard.core.calls import Call, Protocol, Verdict
@@ -21,8 +22,7 @@ _RUN_KEYS = ("runId", "run_id")
 _KEYS = ("messages", "tools", *_THREAD_KEYS, *_RUN_KEYS)
 
 
-@dataclass(frozen=True, slots=True)
-class AguiErrors:
+class AguiErrors(Struct, frozen=True):
     """Always a 200: on any other status, MAF's client raises an error that has lost the reason."""
 
     thread_id: str

@@ -7,8 +7,9 @@ Clients tell them apart by the tools that they offered in the request, and so do
 import json
 import re
 import secrets
-from dataclasses import dataclass, field
 from typing import Any
+
+from msgspec import Struct, field
 
 from npamp_guard.formats import sse, strict_json
 from npamp_guard.protocols.models.backlog import Held
@@ -31,8 +32,7 @@ _KEYS = ("type", "delta", "messages", *_ID_KEYS, *_NAME_KEYS)
 _MENTIONS_CALL = re.compile(rb"tool_?call|\\u00[4-7]|\x00", re.IGNORECASE)
 
 
-@dataclass(slots=True)
-class _Draft:
+class _Draft(Struct):
     id: str
     name: str
     deltas: list[str] = field(default_factory=list)

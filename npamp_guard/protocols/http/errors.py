@@ -1,7 +1,8 @@
 """Responses of the guard's own making."""
 
-from dataclasses import dataclass
 from typing import Any
+
+from msgspec import Struct
 
 from npamp_guard.core.calls import Verdict, denial
 from npamp_guard.core.errors import TransportFailure
@@ -12,8 +13,7 @@ from npamp_guard.formats import strict_json
 NO_RETRY: Headers = ((b"x-should-retry", b"false"),)
 
 
-@dataclass(frozen=True, slots=True)
-class HttpErrors:
+class HttpErrors(Struct, frozen=True):
     status: int = 403
 
     def refusal(self, verdict: Verdict) -> Response:

@@ -2,8 +2,9 @@
 
 import typing
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
+
+from msgspec import Struct
 
 from npamp_guard.core.calls import Verdict
 from npamp_guard.core.errors import TransportFailure
@@ -96,8 +97,7 @@ def error_reply(request: Message, code: int, text: str) -> Message:
     return {"jsonrpc": "2.0", "id": request.get("id"), "error": {"code": code, "message": text}}
 
 
-@dataclass(frozen=True, slots=True)
-class RpcErrors:
+class RpcErrors(Struct, frozen=True):
     """Answers with status 200 wherever there is a request to answer: old MCP clients hang on any other."""
 
     messages: Sequence[Message]  # their headings are enough
@@ -127,8 +127,7 @@ class RpcErrors:
         return json_response(200, answer)
 
 
-@dataclass(frozen=True, slots=True)
-class InvalidMessageErrors:
+class InvalidMessageErrors(Struct, frozen=True):
     invalid: Invalid
     status: int = 400
 

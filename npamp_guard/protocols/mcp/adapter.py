@@ -2,13 +2,13 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from npamp_guard.core.adapter import Exchange, Inspector, ParsedRequest
 from npamp_guard.core.calls import Call, Protocol, TraceFacts
 from npamp_guard.core.context import OpenCall
+from npamp_guard.core.copying import replace
 from npamp_guard.core.messages import Request, Response, Socket, header
 from npamp_guard.formats import sse
 from npamp_guard.protocols.http.errors import HttpErrors

@@ -2,12 +2,14 @@
 
 import secrets
 from collections.abc import Awaitable, Callable, Hashable
-from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+from msgspec import Struct
+
 from npamp_guard.core.adapter import NotListed
 from npamp_guard.core.calls import Effect, Protocol
+from npamp_guard.core.copying import replace
 from npamp_guard.core.messages import Delivery, Hop, Response, header
 from npamp_guard.core.streams import as_stream, read_up_to
 from npamp_guard.formats import codings, sse, strict_json
@@ -23,8 +25,7 @@ _REDIRECTS = (301, 302, 307, 308)
 _MAX_CHALLENGE_BYTES = 64 << 10
 
 
-@dataclass(frozen=True, slots=True)
-class McpServer:
+class McpServer(Struct, frozen=True):
     url: str
     meta: dict[str, Any]  # so that the guard asks in the app's revision
     limit: int

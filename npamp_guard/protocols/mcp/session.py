@@ -2,8 +2,9 @@
 
 import asyncio
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
 from typing import Any
+
+from msgspec import Struct
 
 from npamp_guard.core.adapter import ErrorFormat
 from npamp_guard.core.calls import Outcome, Verdict
@@ -37,8 +38,7 @@ class McpSession:
         self.messages.end(outcome)
 
 
-@dataclass(frozen=True, slots=True)
-class _SessionErrors:
+class _SessionErrors(Struct, frozen=True):
     """Accepts the request and answers on the stream: any other status ends the client's session."""
 
     session: McpSession

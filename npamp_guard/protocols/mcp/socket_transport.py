@@ -1,12 +1,14 @@
 """MCP over a WebSocket or a pair of pipes. Each message goes through the pipeline as a request of its own."""
 
 import asyncio
-from dataclasses import dataclass, replace
 from typing import Any
+
+from msgspec import Struct
 
 from npamp_guard.core.adapter import Exchange, ParsedRequest, Unreadable
 from npamp_guard.core.calls import Call, Effect, Outcome, Protocol, Side, Verdict
 from npamp_guard.core.context import Limits, ReplyContext
+from npamp_guard.core.copying import replace
 from npamp_guard.core.errors import CutShort, SocketClosed, TooLarge, TransportFailure, as_failure
 from npamp_guard.core.messages import Delivery, Request, Response, Socket, SocketMessage
 from npamp_guard.core.offload import off_loop
@@ -111,8 +113,7 @@ class JudgedSocket:
         self._for_app.put_nowait(ending)
 
 
-@dataclass(frozen=True, slots=True)
-class _MessageReader:
+class _MessageReader(Struct, frozen=True):
     session: McpSession
     plain: Call
     limits: Limits
@@ -145,8 +146,7 @@ class _MessageReader:
         return Unreadable(verdict, _UnreadErrors(self.session, heading, code), forwardable=False)
 
 
-@dataclass(frozen=True, slots=True)
-class _UnreadErrors:
+class _UnreadErrors(Struct, frozen=True):
     session: McpSession
     heading: Message
     code: int
@@ -165,8 +165,7 @@ class _UnreadErrors:
         return _NO_RESPONSE
 
 
-@dataclass(frozen=True, slots=True)
-class _SocketRoute:
+class _SocketRoute(Struct, frozen=True):
     server: Socket
     bridged: bool
     is_text: bool

@@ -4,15 +4,15 @@ Everything waits in its order, so that an allowed reply comes out as it went in.
 goes ahead of the calls, and takes along the other events that it may depend on, such as its message's start.
 """
 
-from dataclasses import dataclass
 from typing import Any
+
+from msgspec import Struct
 
 from npamp_guard.formats import json_edit, sse
 from npamp_guard.protocols.models.shapes import UnreadableReply
 
 
-@dataclass(slots=True)
-class Held:
+class Held(Struct):
     raw: bytes  # what the app will get
     body: dict[str, Any]
     pinned: bool  # nothing takes it ahead of the calls

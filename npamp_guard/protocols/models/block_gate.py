@@ -5,9 +5,11 @@ From a call's start, every event waits in its order until no call is open.
 
 import json
 from abc import abstractmethod
-from dataclasses import dataclass, field, replace
 from typing import Any
 
+from msgspec import Struct, field
+
+from npamp_guard.core.copying import replace
 from npamp_guard.core.prompt import ToolCall
 from npamp_guard.formats import strict_json
 from npamp_guard.protocols.models.backlog import Backlog, Held
@@ -24,8 +26,7 @@ from npamp_guard.protocols.models.json_gate import Body, JsonGate
 from npamp_guard.protocols.models.shapes import UnreadableReply
 
 
-@dataclass(slots=True, eq=False)
-class Draft:
+class Draft(Struct, eq=False):
     """A call that the app would run, as far as it has come."""
 
     index: int

@@ -1,16 +1,16 @@
 """One tool call, where it stands in a reply's JSON."""
 
 import json
-from dataclasses import dataclass
 from typing import Any
+
+from msgspec import Struct
 
 from npamp_guard.core.prompt import ToolCall
 from npamp_guard.protocols.models.checker import NOT_AN_OBJECT, Refusal, function_call
 from npamp_guard.protocols.models.shapes import members, string
 
 
-@dataclass(frozen=True, slots=True)
-class CallSite:
+class CallSite(Struct, frozen=True):
     payload: dict[str, Any]  # has the name and the arguments
     arguments_key: str
     id_key: str = "id"

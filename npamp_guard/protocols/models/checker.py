@@ -4,10 +4,12 @@ import hashlib
 import json
 import re
 import secrets
-from dataclasses import dataclass, replace
 from typing import Any
 
+from msgspec import Struct
+
 from npamp_guard.core.context import ModelTurn
+from npamp_guard.core.copying import replace
 from npamp_guard.core.prompt import DENIED_PREFIX, Message, Role, ToolCall
 from npamp_guard.formats import strict_json
 from npamp_guard.protocols.models.limits import MAX_CALLS_PER_REPLY, MAX_SIGNED_NAME_CHARS
@@ -17,8 +19,7 @@ NOT_AN_OBJECT = "Its arguments are not one clean JSON object."
 TWO_READINGS = "Its parts disagree, so that clients would read it in different ways."
 
 
-@dataclass(frozen=True, slots=True)
-class Refusal:
+class Refusal(Struct, frozen=True):
     """How a denied call is shown to the app."""
 
     id: str  # made up, if the model gave none

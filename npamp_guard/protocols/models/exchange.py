@@ -2,12 +2,14 @@
 
 import time
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass, replace
 from typing import Any
+
+from msgspec import Struct
 
 from npamp_guard.core.adapter import ErrorFormat, Frame, Inspector, ParsedRequest, Splitter, StreamInspector
 from npamp_guard.core.calls import Call, Origin, Outcome, TraceFacts, Usage, denial
 from npamp_guard.core.context import OpenCall
+from npamp_guard.core.copying import replace
 from npamp_guard.core.errors import Refused
 from npamp_guard.core.messages import Request, Response
 from npamp_guard.formats import sigv4
@@ -20,8 +22,7 @@ from npamp_guard.protocols.models.prompt import JsonPrompt
 from npamp_guard.protocols.models.shapes import UnreadableReply
 
 
-@dataclass(frozen=True, slots=True)
-class ModelApi:
+class ModelApi(Struct, frozen=True):
     name: str  # the method of its calls
     prompt: type[JsonPrompt]
     gate: type[Gate[Any]]

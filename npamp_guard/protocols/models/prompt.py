@@ -4,10 +4,11 @@ import json
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from itertools import takewhile
 from typing import Any, ClassVar
+
+from msgspec import Struct
 
 from npamp_guard.core.prompt import DENIED_PREFIX, Denial, JsonPath, Message, OfferedTool, Role
 from npamp_guard.protocols.models.requests import objects, string_at
@@ -17,8 +18,7 @@ type Entry = dict[str, Any]
 ROLES = {"system": Role.SYSTEM, "user": Role.USER, "assistant": Role.MODEL, "tool": Role.TOOL}
 
 
-@dataclass(slots=True)
-class Pair:
+class Pair(Struct):
     """A call and its result. A request that continues stored history has only the result."""
 
     id: str

@@ -3,9 +3,10 @@
 import re
 import typing
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from typing import Any
 from urllib.parse import unquote
+
+from msgspec import Struct
 
 from npamp_guard.core.adapter import ParsedRequest
 from npamp_guard.core.calls import Call, Protocol, Verdict
@@ -22,8 +23,7 @@ FAILED_DEPENDENCY = 424
 _MODEL_IN_PATH = re.compile(r"/models?/(.+?)(?::[a-z]+|/(?:converse|invoke)[a-z-]*)/?$", re.IGNORECASE)
 
 
-@dataclass(frozen=True, slots=True)
-class ApiErrors:
+class ApiErrors(Struct, frozen=True):
     body: Callable[[int, str], Any]  # from a status and a message
     has_error_events: bool = False  # its clients skip SSE comments, and raise on an event named `error`
     refusal_headers: Headers = ()
@@ -40,8 +40,7 @@ class ApiErrors:
         return sse.encode(strict_json.dumps(self.body(FAILED_DEPENDENCY, message)), b"error")
 
 
-@dataclass(frozen=True, slots=True)
-class Candidate:
+class Candidate(Struct, frozen=True):
     """A POST whose body is a JSON object."""
 
     request: Request

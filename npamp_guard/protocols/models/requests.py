@@ -1,10 +1,10 @@
 """What the requests of all model and agent APIs have in common: tools on offer, and an invocation."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 from npamp_guard.core.calls import MODEL_APIS, Call, Effect, EffectSource
+from npamp_guard.core.copying import replace
 from npamp_guard.core.prompt import OfferedTool
 from npamp_guard.core.user import NOBODY, User, claimed_user
 from npamp_guard.formats.strict_json import require_exact_keys

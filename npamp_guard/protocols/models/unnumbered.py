@@ -7,10 +7,10 @@ import hashlib
 import json
 from abc import abstractmethod
 from collections import defaultdict, deque
-from dataclasses import replace
 from functools import cached_property
 from typing import Any, ClassVar
 
+from npamp_guard.core.copying import replace
 from npamp_guard.protocols.models.prompt import Entry, JsonPrompt, Pair, original_name
 from npamp_guard.protocols.models.requests import objects
 

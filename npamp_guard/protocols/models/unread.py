@@ -1,11 +1,13 @@
 """Model APIs whose replies the guard cannot read. Offering them tools needs a waiver in the policy."""
 
 import re
-from dataclasses import dataclass, replace
 from typing import Any
+
+from msgspec import Struct
 
 from npamp_guard.core.adapter import ParsedRequest
 from npamp_guard.core.calls import Call, Protocol, Uninspectable
+from npamp_guard.core.copying import replace
 from npamp_guard.core.messages import Request
 from npamp_guard.protocols.http.events import EventExchange
 from npamp_guard.protocols.http.requests import routed_path
@@ -26,8 +28,7 @@ _DEFINITION_KEYS = frozenset(
 _STORED_TOOL_KEYS = frozenset({"assistantid", "agentid", "cachedcontent", "tooloutputs"})
 
 
-@dataclass(frozen=True, slots=True)
-class Api:
+class Api(Struct, frozen=True):
     path: re.Pattern[str]
     keys: tuple[str, ...]  # a request has one of these; other services use some of the same paths
     protocol: Protocol

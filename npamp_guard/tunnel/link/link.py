@@ -1,8 +1,8 @@
 """One end of a guard link: messages with the frames that they describe, and frames of any length."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
+from npamp_guard.core.copying import replace
 from npamp_guard.core.memory import Pool
 from npamp_guard.npamp.bridge.envelope import ContentType, Frame, FrameType, SafetyLabel
 from npamp_guard.npamp.bridge.registry import ProtocolId

@@ -12,8 +12,9 @@ import re
 import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import closing
-from dataclasses import dataclass, field
 from functools import partial
+
+from msgspec import Struct, field
 
 from npamp_guard.core.calls import TOOL_CALL, Effect, Protocol
 from npamp_guard.core.errors import CutShort, Refused, TransportFailure
@@ -43,15 +44,13 @@ _EVENT_ID = re.compile(rb"(?:\A|[\r\n])id: ?([^\x00\r\n]+)")
 _EVENTS: Headers = ((b"accept", b"text/event-stream"), (b"accept-encoding", b"identity"))
 
 
-@dataclass(eq=False, slots=True)
-class _Call:
+class _Call(Struct, eq=False):
     request: Message
     turn: Turn
     over: asyncio.Event = field(default_factory=asyncio.Event)
 
 
-@dataclass(slots=True)
-class _Cursor:
+class _Cursor(Struct):
     """Where an event stream had got to, for `Last-Event-ID`."""
 
     event_id: bytes = b""

@@ -5,10 +5,10 @@ import itertools
 import secrets
 import time
 from collections.abc import Awaitable, Callable
-from dataclasses import replace
 from functools import partial
 
 from npamp_guard.core.calls import Effect, denial
+from npamp_guard.core.copying import replace
 from npamp_guard.core.errors import CutShort, NotDelivered, Refused
 from npamp_guard.core.memory import NoMemory, Pool, Reservation
 from npamp_guard.core.messages import Delivery, Request, Response

@@ -1,8 +1,8 @@
 """The gate for `generateContent`. Each event of a stream is like a whole reply, and has whole calls."""
 
-from dataclasses import replace
 from typing import Any
 
+from npamp_guard.core.copying import replace
 from npamp_guard.core.messages import Response
 from npamp_guard.formats import sse
 from npamp_guard.protocols.models.call_site import CallSite

@@ -1,7 +1,6 @@
 """The gate for `/api/chat`. Each line of a stream is like a whole reply, and has whole calls."""
 
-from dataclasses import replace
-
+from npamp_guard.core.copying import replace
 from npamp_guard.core.messages import Response, media_type
 from npamp_guard.protocols.models.call_site import CallSite
 from npamp_guard.protocols.models.framing import Framing, JsonLines

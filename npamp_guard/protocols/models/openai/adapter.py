@@ -1,11 +1,11 @@
 """OpenAI-compatible APIs: Chat Completions and Responses, under any prefix, as Azure and DevUI serve them."""
 
 import re
-from dataclasses import replace
 from typing import Any
 
 from npamp_guard.core.adapter import ParsedRequest
 from npamp_guard.core.calls import Call, Protocol
+from npamp_guard.core.copying import replace
 from npamp_guard.core.messages import Request
 from npamp_guard.formats import strict_json
 from npamp_guard.protocols.agui import adapter as agui

@@ -1,9 +1,10 @@
 """Chat Completions' tool calls, put together from their fragments."""
 
 from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
+
+from msgspec import Struct, field
 
 from npamp_guard.core.prompt import ToolCall
 from npamp_guard.protocols.models.backlog import Held
@@ -23,8 +24,7 @@ def legacy_id(name: str) -> str:
     return f"{LEGACY}:{name}"
 
 
-@dataclass(slots=True)
-class Fragment:
+class Fragment(Struct):
     """One entry of `tool_calls`. In a reply that is not streamed, it is the whole call."""
 
     choice: int | None
@@ -60,8 +60,7 @@ def fragments_of(message: Any, choice: int | None) -> Iterator[Fragment]:
         yield Fragment(choice, LEGACY, "", string(legacy.get("name")), text, False, {}, legacy)
 
 
-@dataclass(slots=True, eq=False)
-class Draft:
+class Draft(Struct, eq=False):
     """The fragments of one call."""
 
     fragments: list[Fragment] = field(default_factory=list)

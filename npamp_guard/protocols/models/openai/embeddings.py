@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from npamp_guard.core.adapter import ErrorFormat, Exchange, Inspector, StreamInspector
 from npamp_guard.core.calls import Call, TraceFacts, Usage
@@ -25,8 +26,7 @@ class EmbeddingsExchange(Exchange):
         return _UsageAtTheEnd(calls[0])
 
 
-@dataclass(frozen=True, slots=True)
-class _Chunk:
+class _Chunk(Struct, frozen=True):
     raw: bytes
 
 

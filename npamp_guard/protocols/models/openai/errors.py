@@ -1,6 +1,6 @@
 """Refusals and failures, as OpenAI's SDKs read them."""
 
-from dataclasses import dataclass
+from msgspec import Struct
 
 from npamp_guard.core.calls import Verdict
 from npamp_guard.core.errors import TransportFailure
@@ -9,8 +9,7 @@ from npamp_guard.formats import sse, strict_json
 from npamp_guard.protocols.http.errors import NO_RETRY, json_response
 
 
-@dataclass(frozen=True, slots=True)
-class OpenAIErrors:
+class OpenAIErrors(Struct, frozen=True):
     has_typed_events: bool = False
 
     def refusal(self, verdict: Verdict) -> Response:

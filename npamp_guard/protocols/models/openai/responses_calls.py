@@ -4,7 +4,7 @@ It is told up to four times: by its deltas, by their `done` event, by the finish
 response. Clients differ in which they believe, so a call is allowed only if they agree.
 """
 
-from dataclasses import dataclass, field
+from msgspec import Struct, field
 
 from npamp_guard.core.prompt import ToolCall
 from npamp_guard.formats import sse, strict_json
@@ -22,8 +22,7 @@ ARGUMENT_EVENTS = {
 }
 
 
-@dataclass(slots=True, eq=False)
-class Draft:
+class Draft(Struct, eq=False):
     """All that the stream has said of one call."""
 
     index: int | None

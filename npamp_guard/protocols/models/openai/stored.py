@@ -1,11 +1,11 @@
 """What an OpenAI server keeps, and hands to the app later: sessions, conversations and a batch's files."""
 
 import re
-from dataclasses import replace
 from typing import Any
 
 from npamp_guard.core.adapter import ParsedRequest
 from npamp_guard.core.calls import Call, Effect, Protocol
+from npamp_guard.core.copying import replace
 from npamp_guard.core.messages import Request, header, media_type
 from npamp_guard.formats import strict_json
 from npamp_guard.protocols.http.events import EventExchange

@@ -1,0 +1,64 @@
+"""The CA that signs the certificates that apps are shown, in the files where mitmproxy looks for it.
+
+mitmproxy would make an RSA key. That takes a tenth of a second to make, and half of that to check at each
+start. A folder that already has one keeps it.
+"""
+
+import datetime
+import os
+from pathlib import Path
+
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
+from cryptography.x509.oid import ExtendedKeyUsageOID
+
+from npamp_guard.net.trust import CA_CERTIFICATE
+
+CA_KEY = "mitmproxy-ca.pem"  # the key, and then the certificate
+LIFETIME = datetime.timedelta(days=3650)
+_CLOCK_SKEW = datetime.timedelta(days=2)
+_ONLY_SIGNS_CERTIFICATES = x509.KeyUsage(
+    key_cert_sign=True,
+    crl_sign=True,
+    digital_signature=False,
+    content_commitment=False,
+    key_encipherment=False,
+    data_encipherment=False,
+    key_agreement=False,
+    encipher_only=False,
+    decipher_only=False,
+)
+
+
+def make_if_missing(folder: Path) -> None:
+    if (folder / CA_KEY).exists():
+        return
+    key = ec.generate_private_key(ec.SECP256R1())
+    certificate = _self_signed(key).public_bytes(Encoding.PEM)
+    (folder / CA_CERTIFICATE).write_bytes(certificate)
+    draft = folder / f".{CA_KEY}.new"  # a crash must not leave half a key
+    with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
+        file.write(key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()) + certificate)
+    draft.replace(folder / CA_KEY)
+
+
+def _self_signed(key: ec.EllipticCurvePrivateKey) -> x509.Certificate:
+    name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "npamp-guard interception CA")])
+    since = datetime.datetime.now(datetime.UTC) - _CLOCK_SKEW
+    return (
+        x509.CertificateBuilder(
+            issuer_name=name,
+            subject_name=name,
+            public_key=key.public_key(),
+            serial_number=x509.random_serial_number(),
+            not_valid_before=since,
+            not_valid_after=since + LIFETIME,
+        )
+        .add_extension(x509.BasicConstraints(ca=True, path_length=None), critical=True)
+        .add_extension(x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]), critical=False)
+        .add_extension(_ONLY_SIGNS_CERTIFICATES, critical=True)
+        .add_extension(x509.SubjectKeyIdentifier.from_public_key(key.public_key()), critical=False)
+        .sign(key, hashes.SHA256())
+    )
