@@ -5,7 +5,7 @@ Cancelling its task cancels the call; once it has returned, closing the body or 
 """
 
 import typing
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from functools import lru_cache
 
 from msgspec import Struct
@@ -28,12 +28,12 @@ _HOP_BY_HOP = frozenset(
 
 def header(headers: Headers, name: bytes) -> str:
     """A field's values, joined as RFC 9110 §5.3 allows; empty when absent. `name` is in lower case."""
-    return _by_name(headers).get(name, "")
+    return by_name(headers).get(name, "")
 
 
 @lru_cache(_REMEMBERED_HEADS)
-def _by_name(headers: Headers) -> dict[bytes, str]:
-    """One call looks up some twenty fields."""
+def by_name(headers: Headers) -> Mapping[bytes, str]:
+    """Each field as `header` gives it. Remembered, since one call looks up some twenty."""
     values = {name.lower(): value.decode("latin-1") for name, value in headers}
     if len(values) == len(headers):
         return values
@@ -50,7 +50,7 @@ def without(headers: Headers, *names: bytes) -> Headers:
 def end_to_end(fields: Iterable[tuple[bytes, bytes]]) -> Headers:
     """The fields that a proxy passes on (RFC 9110 §7.6.1)."""
     fields = tuple(fields)
-    if _HOP_BY_HOP.isdisjoint(_by_name(fields)):
+    if _HOP_BY_HOP.isdisjoint(by_name(fields)):
         return fields
     named = {name.strip().encode("latin-1") for name in header(fields, b"connection").lower().split(",")}
     dropped = _HOP_BY_HOP | named

@@ -30,7 +30,7 @@ TRANSITIONS = {
     Phase.SENT: {Phase.DEFERRED, Phase.LISTENING, Phase.ENDED},
     Phase.DEFERRED: {Phase.ENDED},
     Phase.LISTENING: {Phase.ENDED},
-    Phase.ENDED: {Phase.ENDED},
+    Phase.ENDED: set(),
 }
 
 
@@ -50,7 +50,7 @@ class CallState(Struct, eq=False):
 
     @property
     def stops(self) -> bool:
-        return self.enforced and not self.verdict.allowed
+        return self.enforced and self.verdict.decision is not Decision.ALLOW
 
     @property
     def is_denied(self) -> bool:
@@ -58,7 +58,7 @@ class CallState(Struct, eq=False):
 
     @property
     def needs_approval(self) -> bool:
-        return self.stops and not self.is_denied
+        return self.enforced and self.verdict.decision is Decision.REQUIRE_APPROVAL
 
     @property
     def fingerprint(self) -> str:

@@ -1,7 +1,8 @@
 """From a request to its calls, each labelled and given the policy's first verdict."""
 
 import traceback
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from npamp_guard.core.adapter import NotListed, ParsedRequest, Unreadable
 from npamp_guard.core.calls import REFERRED, Call, EffectSource, TraceFacts, denial
@@ -22,7 +23,7 @@ from npamp_guard.engine.trace_context import trace_context_of
 from npamp_guard.engine.users import Users
 
 
-class _Described(NamedTuple):
+class _Described(Struct, frozen=True):
     call: Call
     facts: TraceFacts
     fingerprint: str = ""
@@ -73,7 +74,7 @@ class Intake:
             else:
                 objection, is_final = fault(error), True
             traceback.clear_frames(error.__traceback__)  # they hold the body, perhaps in a cycle
-        decided = [await self._judge.decide(call, objection) for call, *_ in calls]
+        decided = [await self._judge.decide(each.call, objection) for each in calls]
         request.calls = [
             self._open_call(each, request, first) for each, first in zip(calls, decided, strict=True)
         ]
@@ -103,20 +104,20 @@ class Intake:
     async def _describe(self, call: Call, request: RequestState) -> _Described:
         facts = request.exchange.trace_facts(call)
         may_be_from_a_model = call.tool is not None and call.size <= LARGE_BYTES  # none writes more than that
-        fingerprint = await off_loop(call.size, fingerprint_of, call) if may_be_from_a_model else ""
-        call = await self._users.identify(call, request.delivery, facts, fingerprint)
+        fingerprint, sighting, askers, asked = "", None, None, None
+        if may_be_from_a_model:
+            fingerprint = await off_loop(call.size, fingerprint_of, call)
+            sighting, askers = await self._tool_calls.asked_before(call, fingerprint)
+        call = await self._users.identify(call, request.delivery, facts, fingerprint, askers)
         if (prompt := request.parsed.prompt) is not None and self._judge.follows_conversations:
             request.conversation = await self._conversations.follow(prompt, call)
             if self._judge.policy.asks_about_provenance(call):
                 call = replace(call, provenance=await request.conversation.provenance())
         if (server := request.exchange.tool_server) is None or call.tool is None:
             return _Described(call, facts, fingerprint)
-        sighting, asked = None, None
-        if may_be_from_a_model:
-            sighting = await self._tool_calls.sighting_of(call, fingerprint)
-            if self._judge.follows_conversations:
-                asked = await self._conversations.asked_calls.take(call, fingerprint)
-                call = replace(call, provenance=asked.provenance)
+        if may_be_from_a_model and self._judge.follows_conversations:
+            asked = await self._conversations.asked_calls.take(call, fingerprint)
+            call = replace(call, provenance=asked.provenance)
         if sighting is not None and sighting.name != call.tool:
             call = replace(call, offered_as=sighting.name)
         labelled = await self._labels.label(call, server.url)
@@ -125,18 +126,17 @@ class Intake:
         return _Described(labelled, facts, fingerprint, sighting, asked)
 
     def _open_call(self, described: _Described, request: RequestState, first: FirstVerdict) -> CallState:
-        call, facts, fingerprint, sighting, asked = described
-        cause = request.cause
+        call, facts, sighting, cause = described.call, described.facts, described.sighting, request.cause
         if sighting is not None and sighting.span is not None:
             facts, cause = replace(facts, asked_in=sighting.span.span_id), sighting.span
         if (prompt := request.parsed.prompt) is not None:
             facts = replace(facts, answers=prompt.newly_answered_ids())
         state = self._judge.open(call, trace_context_of(request.delivery, facts, cause), first)
-        state.known_fingerprint = fingerprint
+        state.known_fingerprint = described.fingerprint
         if sighting is not None:
             request.sightings[state] = sighting
-        if asked is not None:
-            request.asked[state] = asked
+        if described.asked is not None:
+            request.asked[state] = described.asked
         return state
 
 

@@ -4,7 +4,9 @@ import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
+
+from msgspec import Struct
 
 from npamp_guard.core.calls import STOPPING, Call, Origin, Outcome, Side, Usage, Verdict, denial
 from npamp_guard.core.copying import replace
@@ -27,7 +29,7 @@ type Prepare = Callable[[], Awaitable[None]]
 WIND_DOWN_POLL_SECONDS = 0.02
 
 
-class FirstVerdict(NamedTuple):
+class FirstVerdict(Struct, frozen=True):
     verdict: Verdict
     policy: Policy  # that was in force
     is_final: bool = False  # it is the guard's own, and holds under --observe too
@@ -116,13 +118,13 @@ class Judge:
 
     def open(self, call: Call, trace: TraceContext, first: FirstVerdict) -> CallState:
         """`authorize` must follow."""
-        (verdict, policy, final), session = first, self.session_of(call)
+        verdict, final, session = first.verdict, first.is_final, self.session_of(call)
         if turned_away := self._why_not_now(call):
             verdict, final = turned_away, True
         recorder = self._evidence.begin(
             call, self.side, session=session, parent=trace.parent, link=trace.link, facts=trace.facts
         )
-        state = CallState(call, verdict, policy, self.side, session, recorder, self.enforcing)
+        state = CallState(call, verdict, first.policy, self.side, session, recorder, self.enforcing)
         if final:
             state.overrule(verdict)
         self._open.add(state)
@@ -138,7 +140,7 @@ class Judge:
         if refusal := await self._settle(states, prepare):
             raise Refused(refusal)
         call, span = states[0].call, states[0].recorder.context
-        effect = max(state.verdict.effect for state in states)
+        effect = max([state.verdict.effect for state in states])
         return Permit(
             protocol, effect, call.agent, call.caller, rpc_method, span.traceparent, span.tracestate
         )
@@ -171,6 +173,8 @@ class Judge:
         refusal: Verdict | None = None,
     ) -> None:
         """Only the first outcome counts."""
+        if state.phase is Phase.ENDED:
+            return
         self._open.discard(state)
         state.advance(Phase.ENDED)
         state.recorder.finish(
@@ -244,7 +248,7 @@ class Judge:
 
     def _record(self, states: Sequence[CallState], outcome_if_refused: Outcome) -> Verdict | None:
         stopped = [state.verdict for state in states if state.stops]
-        refusal = max(stopped, key=lambda verdict: verdict.decision, default=None)
+        refusal = max(stopped, key=lambda verdict: verdict.decision) if stopped else None
         if refusal is not None and len(states) > 1:
             reason = f"Another call in its batch is refused (rule {refusal.rule})."
             _overrule(states, denial("guard.batch", reason, "Send the calls one by one."))

@@ -15,6 +15,7 @@ from npamp_guard.core.offload import LARGE_BYTES
 from npamp_guard.state import Store, key
 
 RECEIPT_SECONDS = 600.0
+_CANONICAL = json.JSONEncoder(sort_keys=True, check_circular=False)
 
 
 class Receipt(Struct):
@@ -32,9 +33,9 @@ def fingerprint_of(call: Call) -> str:
     elif what is None:
         what = [call.protocol, call.method, call.url, call.arguments, call.content]
     if call.size <= LARGE_BYTES:
-        return hashlib.sha256(json.dumps([call.agent, what], sort_keys=True).encode()).hexdigest()
+        return hashlib.sha256(_CANONICAL.encode([call.agent, what]).encode()).hexdigest()
     # The same text, made in pieces so that the GIL is not kept. They are large enough to need no `GilYield`.
-    digest, text = hashlib.sha256(), json.JSONEncoder(sort_keys=True).iterencode([call.agent, what])
+    digest, text = hashlib.sha256(), _CANONICAL.iterencode([call.agent, what])
     for pieces in batched(text, 1 << 16):
         digest.update("".join(pieces).encode())
     return digest.hexdigest()

@@ -90,12 +90,14 @@ class ToolCalls:
     async def offered(self, prompt: Prompt, turn: Call) -> None:
         await self._offers.remember(prompt.tools, turn)
 
-    async def sighting_of(self, call: Call, fingerprint: str) -> Sighting | None:
-        (stored,) = await self._store.get_notes([self._sighting_key(call, fingerprint)])
+    async def asked_before(self, call: Call, fingerprint: str) -> tuple[Sighting | None, str | None]:
+        """Where a model asked for this call, and the note of for whom. One read serves both."""
+        keys = self._sighting_key(call, fingerprint), self._users.askers_key(call, fingerprint)
+        stored, askers_note = await self._store.get_notes(keys)
         if not stored:
-            return None
+            return None, askers_note
         call_id, name, traceparent = json.loads(stored)
-        return Sighting(call_id, name, TraceParent.parse(traceparent))
+        return Sighting(call_id, name, TraceParent.parse(traceparent)), askers_note
 
     async def explain_refusal(self, sighting: Sighting, session: str, refusal: Verdict) -> None:
         """MAF shows the model only that the function failed, so the reason goes into the next request."""

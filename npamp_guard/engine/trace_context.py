@@ -21,5 +21,5 @@ def trace_context_of(delivery: Delivery, facts: TraceFacts, cause: TraceParent |
     candidates = [facts.traceparent and TraceParent.parse(facts.traceparent, facts.tracestate), cause]
     if in_header := header(headers, b"traceparent"):
         candidates.insert(1, TraceParent.parse(in_header, header(headers, b"tracestate")))
-    parent, link, *_ = *(each for each in candidates if isinstance(each, TraceParent)), None, None
+    parent, link, *_ = *[each for each in candidates if isinstance(each, TraceParent)], None, None
     return TraceContext(parent, link, facts)

@@ -55,26 +55,29 @@ class Users:
         self._token_headers = [name.lower().encode() for name in token_headers]
         self._listing_askers = asyncio.Lock()
 
-    async def identify(self, call: Call, delivery: Delivery, facts: TraceFacts, fingerprint: str) -> Call:
-        """`call.user` is whoever the body names, or the user who opened the socket that it came on.
+    def askers_key(self, call: Call, fingerprint: str) -> str:
+        """Of the note that says for whom a model has asked for this call."""
+        return self._key(self._session_of(call), fingerprint)
 
-        `fingerprint` is empty unless a model may have asked for the call.
-        """
+    async def identify(
+        self, call: Call, delivery: Delivery, facts: TraceFacts, fingerprint: str, askers_note: str | None
+    ) -> Call:
+        """`call.user` is whoever the body names, or the user who opened the socket that it came on."""
         in_baggage = _in_baggage(facts.baggage) or _in_baggage(header(delivery.request.headers, b"baggage"))
         user = await self._proven(delivery) if self._verify else NOBODY
         if not user.verified and call.user.verified and not call.user.has_expired:
             user = call.user
         name = in_baggage or call.user.name_in_app
-        if fingerprint:
-            where = self._key(self._session_of(call), fingerprint)
-            askers = [each for each in await self._askers(where) if _could_be(each, user, name)]
+        if askers_note:
+            where = self.askers_key(call, fingerprint)
+            askers = [each for each in _askers_in(askers_note) if _could_be(each, user, name)]
             asker = await self._take(where, _likeliest_first(askers, delivery, facts)) if askers else NOBODY
             if asker.id:
                 name = asker.name_in_app
                 user = user if user.verified or not asker.verified else asker
         if user.verified:
             user = replace(user, alias=name)
-        elif claimed := claimed_user(delivery.user).id or name:
+        elif claimed := (delivery.user and claimed_user(delivery.user).id) or name:
             user = replace(user, id=claimed)
         return call if user is call.user else replace(call, user=user)
 
@@ -107,12 +110,16 @@ class Users:
         return User(**json.loads(stored)) if stored else NOBODY
 
     async def _askers(self, where: str) -> list[_Asker]:
-        """The latest first."""
         (note,) = await self._store.get_notes([where])
-        return [_Asker(*each) for each in json.loads(note)] if note else []
+        return _askers_in(note) if note else []
 
     def _key(self, session: str, fingerprint: str) -> str:
         return key("askers", self._side, session, fingerprint)
+
+
+def _askers_in(note: str) -> list[_Asker]:
+    """The latest first."""
+    return [_Asker(*each) for each in json.loads(note)]
 
 
 def _could_be(asker: _Asker, proven: User, name: str) -> bool:

@@ -3,8 +3,7 @@
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-from cachetools import LRUCache
-
+from npamp_guard.core.bounded import BoundedDict
 from npamp_guard.core.calls import Call, Effect, EffectSource, Origin, Side, Uninspectable, Verdict
 from npamp_guard.core.provenance import Provenance
 from npamp_guard.core.user import User
@@ -55,7 +54,7 @@ class Describer:
         self._scrub_user = scrub_user  # which leaves an e-mail address readable
         self._record = record
         self._run = {"run": run_id} if run_id else {}
-        self._known: LRUCache[tuple[Any, ...], Described] = LRUCache(limits.CACHE_ENTRIES)
+        self._known: BoundedDict[tuple[Any, ...], Described] = BoundedDict(limits.CACHE_ENTRIES)
 
     def call(self, call: Call, side: Side, session: str, embedding_model: str | None = None) -> Described:
         has_arguments = call.arguments not in _NOTHING

@@ -102,7 +102,9 @@ def decode(headers: Headers, body: bytes, limit: int) -> bytes:
     if len(body) > limit:
         raise TooLarge(limit)
     coding = header(headers, b"content-encoding")
-    if body and _AWS_CHUNKED.search(coding):
+    if not (coding and body):
+        return body
+    if _AWS_CHUNKED.search(coding):
         headers = ((b"content-encoding", _AWS_CHUNKED.sub("", coding).encode("latin-1")),)
         body = _without_aws_framing(body)
     decoder = decoder_for(headers, limit) if body else None

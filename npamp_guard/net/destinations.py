@@ -5,6 +5,7 @@ import functools
 import ipaddress
 import socket
 from collections.abc import Awaitable, Callable, Sequence
+from functools import lru_cache
 
 from cachetools import TTLCache
 
@@ -45,6 +46,12 @@ def literal_addresses(host: str) -> list[str]:
         return [str(ipaddress.ip_address(name) if ":" in name else socket.inet_ntoa(socket.inet_aton(name)))]
     except (OSError, ValueError):
         return []
+
+
+@lru_cache(MAX_CACHED)
+def _is_link_local(text: str) -> bool:
+    address = _unwrapped(text)
+    return address.is_link_local or address in _EC2_METADATA_V6
 
 
 def _is_this_machine(address: Ip) -> bool:
@@ -129,7 +136,7 @@ class Destinations:
         sealed = self._own.find(address, request.port)
         if sealed:
             raise Refused(denial("guard.address", "The guard's console cannot be reached through the guard."))
-        if sealed is None and not (address.is_link_local or address in _EC2_METADATA_V6):
+        if sealed is None and not _is_link_local(text):
             return
         named = replace(request, host=str(address))
         if not self._named.names_exactly(named.url):

@@ -45,7 +45,9 @@ class Answer(ResponseParser):
     @property
     def idle_seconds(self) -> float:
         """How long its connection may wait for another request: well short of what the server allows."""
-        if found := _KEEP_ALIVE_TIMEOUT.search(header(self.headers, b"keep-alive")):
+        if (options := header(self.headers, b"keep-alive")) and (
+            found := _KEEP_ALIVE_TIMEOUT.search(options)
+        ):
             return min(POOL_IDLE_SECONDS, max(float(found[1]) - 1, float(found[1]) / 2))
         return POOL_IDLE_SECONDS
 
@@ -127,7 +129,7 @@ class ServerConnection(asyncio.Protocol):
         pipe = Pipe(on_read=self._resume, on_abandon=self.close)
         self._answer = answer = Answer(pipe, head_only=method in ("HEAD", "CONNECT"))
         self._ready = asyncio.get_running_loop().create_future()
-        fields = b"".join([b"%b: %b\r\n" % field for field in headers])
+        fields = b"\r\n".join([*map(b": ".join, headers), b""])
         head = b"%b HTTP/1.1\r\n%b\r\n" % (f"{method} {target}".encode("latin-1"), fields)
         try:
             if not self.usable:

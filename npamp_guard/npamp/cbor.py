@@ -13,6 +13,7 @@ from npamp_guard.npamp.errors import Malformed
 from npamp_guard.npamp.limits import MAX_CBOR_DEPTH, MAX_CBOR_READS
 
 _PLAIN = frozenset({bytes, str, bool, type(None)})
+_CONTAINERS = (dict, list, tuple)
 _INTEGER_END = 1 << 64  # beyond it CBOR needs a tag
 
 
@@ -49,7 +50,7 @@ def _checked(value: Any, depth: int) -> object:
         return value
     if type(value) in _PLAIN or isinstance(value, str):
         return value
-    if not isinstance(value, dict | list | tuple):
+    if not isinstance(value, _CONTAINERS):
         raise Malformed(f"deterministic CBOR has no {type(value).__name__}")
     if depth == 0:
         raise Malformed(f"CBOR nested deeper than {MAX_CBOR_DEPTH}")

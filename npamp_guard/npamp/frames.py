@@ -2,9 +2,9 @@
 
 import struct
 from enum import IntEnum
-from typing import NamedTuple
 
 from google_crc32c import value as crc32c
+from msgspec import Struct
 
 from npamp_guard.npamp.errors import BrokenFraming
 from npamp_guard.npamp.limits import MAX_FRAME
@@ -49,7 +49,7 @@ class FrameType(IntEnum):
     REKEM_ACK = 0x0107
 
 
-class Frame(NamedTuple):
+class Frame(Struct, frozen=True):
     flags: int
     type: int
     channel: int

@@ -7,9 +7,9 @@ unregistered method, it gives the rest of the connection to the flow layer, whic
 
 import asyncio
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
-from cachetools import FIFOCache, cached
 from mitmproxy.net.http import url
 from mitmproxy.proxy import commands, events, layer
 from mitmproxy.proxy.context import Context
@@ -194,7 +194,7 @@ class LeanLayer(layer.Layer):
         yield commands.CloseConnection(self.context.client)
 
 
-@cached(FIFOCache(1024))
+@lru_cache(1024)
 def _host_and_port(authority: bytes) -> tuple[str, int | None]:
     try:
         host, port = url.parse_authority(authority, check=True)

@@ -6,6 +6,7 @@ a thread would. SQLite itself never waits for a lock; we sleep and try again, so
 
 import asyncio
 import contextlib
+import functools
 import logging
 import sqlite3
 import time
@@ -25,6 +26,14 @@ _RETRY_SECONDS = 0.002
 _KEYS_AT_ONCE = 64
 _UNCHECKED_SECONDS = 0.002
 _EXPIRING = {"notes": ("key",), "slots": ("tally", "slot"), "queued": ("rowid",)}  # each with its primary key
+
+
+@functools.cache
+def _notes_query(keys: int) -> str:
+    """`IN` would build a temporary table at each call."""
+    return " UNION ALL ".join(
+        f"SELECT key, value FROM notes WHERE key = ?{at + 2} AND expires > ?1" for at in range(keys)
+    )
 
 
 class SqliteStore:
@@ -47,13 +56,19 @@ class SqliteStore:
         if time.monotonic() > self._look_again_at or self._restoring is not None:
             await self._keep_in_place()
             self._look_again_at = time.monotonic() + _UNCHECKED_SECONDS
-        return await self._run(work)
+        try:
+            return work()
+        except sqlite3.Error as error:
+            return await self._retry(work, error)
 
     async def _run[T](self, work: Callable[[], T]) -> T:
         try:
             return work()
         except sqlite3.Error as error:
-            self._raise_unless_locked(error)
+            return await self._retry(work, error)
+
+    async def _retry[T](self, work: Callable[[], T], failure: sqlite3.Error) -> T:
+        self._raise_unless_locked(failure)
         deadline = time.monotonic() + LOCKED_SECONDS
         async with self._retrying:  # one waiter polls, and the others queue behind it
             while True:
@@ -153,10 +168,7 @@ class SqliteStore:
         def select() -> list[str | None]:
             found: dict[str, str] = {}
             for some in batched(keys, _KEYS_AT_ONCE):
-                query = (
-                    f"SELECT key, value FROM notes WHERE expires > ? AND key IN (?{',?' * (len(some) - 1)})"
-                )
-                found.update(self._db.execute(query, (time.time(), *some)))
+                found.update(self._db.execute(_notes_query(len(some)), (time.time(), *some)))
             return list(map(found.get, keys))
 
         return await self._read(select)

@@ -3,7 +3,7 @@
 import re
 
 from npamp_guard.core.copying import replace
-from npamp_guard.core.messages import HTTP_SCHEMES, Headers, Request, end_to_end, header
+from npamp_guard.core.messages import HTTP_SCHEMES, Headers, Request, by_name, end_to_end, header
 from npamp_guard.npamp.errors import Malformed
 from npamp_guard.tunnel.limits import MAX_HEAD_BYTES
 
@@ -19,8 +19,8 @@ _STATUSES_WITHOUT_BODY = (101, 204, 304)
 
 def pack_fields(fields: Headers) -> bytes:
     """`name:value` and a line feed for each field, which one pattern then checks."""
-    block = b"".join([b"%b:%b\n" % field for field in fields])
-    if block.count(b"\n") != len(fields) or any(b":" in name for name, _ in fields):
+    block = b"\n".join([*map(b":".join, fields), b""])
+    if block.count(b"\n") != len(fields) or b":" in b"".join(by_name(fields)):
         raise Malformed("a header field holds a line break, or its name a colon")
     return _checked_block(block)
 
@@ -66,6 +66,8 @@ def declared_length(fields: Headers) -> int | None:
     text = header(fields, b"content-length")
     if not text:
         return None
+    if _LENGTH.fullmatch(text):
+        return int(text)
     values = {value.strip() for value in text.split(",")}  # RFC 9110 §8.6 allows the same one again
     if len(values) > 1 or not _LENGTH.fullmatch(value := values.pop()):
         raise Malformed("Content-Length is not one number")

@@ -27,7 +27,7 @@ class _Route(Struct, frozen=True):
 
     def closeness(self, url: str) -> int:
         """Negative if no pattern covers the URL."""
-        return max((spelt for spelt, covers in self.patterns if covers(url)), default=-1)
+        return max([spelt for spelt, covers in self.patterns if covers(url)] or [-1])
 
 
 class Dialler:

@@ -3,8 +3,7 @@
 from collections.abc import Hashable
 from urllib.parse import urljoin, urlsplit
 
-from cachetools import LRUCache
-
+from npamp_guard.core.bounded import BoundedDict
 from npamp_guard.core.messages import Request, header
 from npamp_guard.formats import sse
 
@@ -41,13 +40,16 @@ class Recent[Value]:
     """
 
     def __init__(self, capacity: int) -> None:
-        self._values: LRUCache[int, Value] = LRUCache(capacity)
+        self._values: BoundedDict[int, Value] = BoundedDict(capacity)
 
     def put(self, key: Hashable, value: Value) -> None:
-        self._values[hash(key)] = value
+        self._values.pop(digest := hash(key), None)
+        self._values[digest] = value
 
     def get(self, key: Hashable) -> Value | None:
-        return self._values.get(hash(key))
+        if (value := self._values.get(digest := hash(key))) is not None:
+            self._values.move_to_end(digest)
+        return value
 
     def take(self, key: Hashable) -> Value | None:
         return self._values.pop(hash(key), None)

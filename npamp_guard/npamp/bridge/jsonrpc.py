@@ -3,6 +3,7 @@
 import json
 from typing import Any
 
+import jiter
 from msgspec import Struct
 
 from npamp_guard.npamp.bridge.envelope import (
@@ -18,7 +19,6 @@ from npamp_guard.npamp.errors import Malformed
 type Id = str | int | float | None
 
 _ID_TYPES = (str, int, float, type(None))  # compared exactly, since a bool is an int
-_decoder = json.JSONDecoder()
 
 
 class Message(Struct):
@@ -50,7 +50,7 @@ class Message(Struct):
 def parse(raw: bytes) -> Message | None:
     """None for anything but one JSON-RPC 2.0 object; a batch is outside this class (§1.2)."""
     try:
-        members = _decoder.decode(raw.decode())
+        members = _loads(raw)
     except (ValueError, RecursionError):
         return None
     if not isinstance(members, dict) or members.get("jsonrpc") != "2.0":
@@ -79,6 +79,13 @@ def read(frame: Frame) -> Message:
     if frame.type in ASKING and frame.method != _routing_key(message):
         raise Malformed("the envelope's method differs from the object's")
     return message
+
+
+def _loads(raw: bytes) -> Any:
+    try:
+        return jiter.from_json(raw, cache_mode="keys")
+    except ValueError:
+        return json.loads(raw.decode())  # which takes more, such as a lone surrogate
 
 
 def _routing_key(message: Message) -> bytes:

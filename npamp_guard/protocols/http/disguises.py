@@ -23,4 +23,4 @@ def hides_a_call(body: bytes) -> bool:
 def declares_foreign_charset(headers: Headers) -> bool:
     """Under UTF-7 or EBCDIC, a server that honours the declaration reads other text than we do."""
     charsets = _CHARSET.findall(header(headers, b"content-type").lower())
-    return not all(_ASCII_SUPERSETS.fullmatch(charset) for charset in charsets)
+    return not all(map(_ASCII_SUPERSETS.fullmatch, charsets))

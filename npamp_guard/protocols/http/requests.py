@@ -1,11 +1,12 @@
 """Any HTTP request, by its method; and the heads that a server might read otherwise than we do."""
 
 import re
+from functools import lru_cache
 from typing import Any
 from urllib.parse import unquote
 
 from npamp_guard.core.calls import Call, Effect, EffectSource, Protocol, Uninspectable
-from npamp_guard.core.messages import HTTP_SCHEMES, Delivery, Request
+from npamp_guard.core.messages import HTTP_SCHEMES, Delivery, Request, by_name
 from npamp_guard.formats.authority import parse_authority
 from npamp_guard.formats.strict_json import Ambiguous
 from npamp_guard.settings.values import Address
@@ -21,12 +22,14 @@ _HOST = re.compile(r"[\w.-]+|[0-9a-fA-F:.]+", re.ASCII)
 _TARGET = re.compile(r"/[^\x00-\x20\x7f#]*")
 _DOT_SEGMENT = re.compile(r"[/\\]\.\.?(?:[/\\;]|$)")
 _SEPARATOR = re.compile(r"(?:;[^/\\]*+|[/\\])++")  # Tomcat drops `;parameters`; IIS reads `\` as `/`
-_FIELD_NAME = re.compile(_TOKEN.pattern.encode())
-_FIELD_BREAK = re.compile(rb"[\r\n\x00]")
+_NAMES = re.compile(f"(?:{_TOKEN.pattern})?".encode())
+_BREAK = re.compile(r"[\r\n\x00]")
+_REMEMBERED, _REMEMBERED_CHARS = 256, 1024  # paths
 
 # Fields by which some frameworks let a request pass for another.
 _METHOD_OVERRIDES = frozenset((b"x-http-method-override", b"x-http-method", b"x-method-override"))
 _PATH_OVERRIDES = frozenset((b"x-original-url", b"x-rewrite-url"))
+_OVERRIDES = _METHOD_OVERRIDES | _PATH_OVERRIDES
 
 
 def describe(delivery: Delivery, *, bridged: bool, content: Any = None) -> Call:
@@ -52,7 +55,13 @@ def describe(delivery: Delivery, *, bridged: bool, content: Any = None) -> Call:
 
 def routed_path(request: Request) -> str:
     """The path as a forgiving router sees it."""
-    return _SEPARATOR.sub("/", unquote(request.path) + "/").rstrip("/").lower()
+    path = request.path
+    return _routed(path) if len(path) <= _REMEMBERED_CHARS else _routed.__wrapped__(path)
+
+
+@lru_cache(_REMEMBERED)
+def _routed(path: str) -> str:
+    return _SEPARATOR.sub("/", unquote(path) + "/").rstrip("/").lower()
 
 
 def require_well_formed(request: Request) -> None:
@@ -63,30 +72,31 @@ def require_well_formed(request: Request) -> None:
         or not 0 < request.port < 65536
     ):
         raise Ambiguous("the request names no valid server")
-    if not _TOKEN.fullmatch(request.method) or request.method.upper() == "CONNECT":
+    method = request.method
+    if method not in METHOD_EFFECTS and (not _TOKEN.fullmatch(method) or method.upper() == "CONNECT"):
         raise Ambiguous("the method is not one that can be forwarded")
     if not _TARGET.fullmatch(request.target):
         raise Ambiguous("the request target is not a clean path")
     if _DOT_SEGMENT.search(unquote(request.path)):
         raise Ambiguous("the path has a `.` or `..` segment, which servers resolve differently")
-    for name, value in request.headers:
-        if not _FIELD_NAME.fullmatch(name) or _FIELD_BREAK.search(value):
-            raise Ambiguous("a header is malformed")
+    fields = by_name(request.headers)
+    if b"" in fields or not _NAMES.fullmatch(b"".join(fields)) or _BREAK.search("".join(fields.values())):
+        raise Ambiguous("a header is malformed")
 
 
 def require_one_destination(request: Request, *, loopback_hosts_alike: bool) -> None:
     """A reverse listener passes its own loopback address on as Host, so an egress must allow for that."""
-    dialled = Address(request.host.lower().removesuffix("."), request.port)
-    hosts = 0
-    for raw_name, value in request.headers:
+    fields = by_name(request.headers)
+    host = fields.get(b"host")  # two of them, joined, name nobody
+    if host is not None and host != request.authority:
+        named = parse_authority(host, request.scheme)
+        dialled = Address(request.host.lower().removesuffix("."), request.port)
+        alike = loopback_hosts_alike and named is not None and named.is_loopback and dialled.is_loopback
+        if not (named == dialled or alike):
+            raise Ambiguous("the Host header contradicts the URL")
+    for raw_name, value in () if _OVERRIDES.isdisjoint(fields) else request.headers:
         name = raw_name.lower()
-        if name == b"host":
-            hosts += 1
-            named = parse_authority(value.decode("latin-1"), request.scheme)
-            alike = loopback_hosts_alike and named is not None and named.is_loopback and dialled.is_loopback
-            if hosts > 1 or not (named == dialled or alike):
-                raise Ambiguous("the Host header contradicts the URL")
-        elif name in _METHOD_OVERRIDES and value.decode("latin-1").upper() != request.method:
+        if name in _METHOD_OVERRIDES and value.decode("latin-1").upper() != request.method:
             raise Ambiguous(f"the {name.decode()} header contradicts the method")
-        elif name in _PATH_OVERRIDES and value.decode("latin-1") != request.target:
+        if name in _PATH_OVERRIDES and value.decode("latin-1") != request.target:
             raise Ambiguous(f"the {name.decode()} header contradicts the URL")

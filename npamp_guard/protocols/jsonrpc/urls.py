@@ -1,7 +1,6 @@
 """Which URLs have answered MCP or A2A JSON-RPC. At those, a body that is anything else is refused."""
 
-from cachetools import FIFOCache
-
+from npamp_guard.core.bounded import BoundedDict
 from npamp_guard.core.calls import Protocol
 from npamp_guard.core.messages import Request
 from npamp_guard.protocols.http.requests import routed_path
@@ -14,15 +13,16 @@ MAX_CACHED = 4096
 class RpcUrls:
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._cache: FIFOCache[tuple[str, int, str], Protocol] = FIFOCache(MAX_CACHED)
+        self._cache: BoundedDict[tuple[str, int, str], Protocol] = BoundedDict(MAX_CACHED)
 
     async def protocol_at(self, request: Request) -> Protocol | None:
         place = _place(request)
-        if place not in self._cache and (request.body or request.method == "POST"):
+        if (known := self._cache.get(place)) is None and (request.body or request.method == "POST"):
             (stored,) = await self._store.get_notes([key("rpc", *place)])
             if stored:
                 self._cache[place] = Protocol(stored)
-        return self._cache.get(place)
+            known = self._cache.get(place)
+        return known
 
     async def learn(self, request: Request, protocol: Protocol) -> None:
         place = _place(request)

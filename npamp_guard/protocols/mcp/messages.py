@@ -6,7 +6,7 @@ from typing import Any
 
 from npamp_guard.core.calls import TOOL_CALL, Call, Effect, EffectSource, Origin, Protocol
 from npamp_guard.core.copying import replace
-from npamp_guard.core.messages import Request
+from npamp_guard.core.messages import Request, by_name
 from npamp_guard.formats.strict_json import Ambiguous, require_exact_keys
 from npamp_guard.protocols.jsonrpc import messages as jsonrpc
 from npamp_guard.protocols.jsonrpc.messages import Id, Invalid, Message, RpcErrors
@@ -38,7 +38,7 @@ _REQUEST_TRACE = re.compile(rb'"method"|\\u00[4-7]', re.IGNORECASE)
 
 
 def is_announced(request: Request) -> bool:
-    return any(name.lower() in _HEADERS for name, _ in request.headers)
+    return not _HEADERS.isdisjoint(by_name(request.headers))
 
 
 def describe(message: Message, plain: Call) -> Call:

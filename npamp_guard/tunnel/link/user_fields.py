@@ -13,16 +13,18 @@ _USER = b"npamp-user"
 
 
 def with_user(delivery: Delivery) -> Headers:
+    if not (delivery.user or delivery.user_token):
+        return delivery.request.headers
     values = {_USER: quote(delivery.user), TOKEN_HEADER: delivery.user_token}
     fields = [(name, value.encode("latin-1")) for name, value in values.items() if value]
-    if not fields:
-        return delivery.request.headers
     names = [name for name, _ in fields]
     return (*without(delivery.request.headers, *names), *fields, (b"connection", b", ".join(names)))
 
 
 def read(fields: Headers) -> tuple[str, str]:
     """The user's id and token. A field that `Connection` does not name is the app's, and not the peer's."""
-    named = header(fields, b"connection").encode("latin-1").split(b", ")
+    if not (connection := header(fields, b"connection")):
+        return "", ""
+    named = connection.encode("latin-1").split(b", ")
     user, token = (header(fields, name) if name in named else "" for name in (_USER, TOKEN_HEADER))
     return unquote(user), token
