@@ -3,7 +3,7 @@
 import asyncio
 import io
 from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine
 from typing import Any
 
 from npamp_guard.core.errors import CutShort
@@ -15,14 +15,6 @@ PIECE_BYTES = 256 << 10  # of a large body, that are written in one turn of the 
 _ONE_READ_BYTES = 2 * PIECE_BYTES
 
 _running: set[asyncio.Task[Any]] = set()  # the loop itself holds tasks only weakly
-
-
-def end_of_turn() -> Awaitable[None]:
-    """Await it before a write, so that the calls that came together are judged first and then sent together.
-
-    A write that wakes its reader costs several times one that finds it awake.
-    """
-    return asyncio.sleep(0)
 
 
 def start_now[T](work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:

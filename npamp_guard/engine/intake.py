@@ -5,6 +5,7 @@ import traceback
 from msgspec import Struct
 
 from npamp_guard.core.adapter import NotListed, ParsedRequest, Unreadable
+from npamp_guard.core.batching import before_the_record
 from npamp_guard.core.calls import REFERRED, Call, EffectSource, TraceFacts, denial
 from npamp_guard.core.copying import replace
 from npamp_guard.core.memory import SMALL_BYTES
@@ -53,12 +54,14 @@ class Intake:
     async def open(self, request: RequestState, problem: Unreadable | None) -> None:
         """Fills in `parsed` and `calls`. What cannot be read becomes a call that is refused."""
         parsed, objection, is_final = None, None, False
+        await before_the_record(first=True)
         try:
             if problem is not None:
                 raise problem
             parsed = request.parsed = await self._read(request)
             if parsed.fault is not None:
                 raise parsed.fault
+            await before_the_record()
             calls = [await self._describe(call, request) for call in parsed.calls]
             if parsed.prompt is not None:
                 await self._tool_calls.offered(parsed.prompt, parsed.calls[0])
@@ -74,6 +77,7 @@ class Intake:
             else:
                 objection, is_final = fault(error), True
             traceback.clear_frames(error.__traceback__)  # they hold the body, perhaps in a cycle
+        await before_the_record()
         decided = [await self._judge.decide(each.call, objection) for each in calls]
         request.calls = [
             self._open_call(each, request, first) for each, first in zip(calls, decided, strict=True)

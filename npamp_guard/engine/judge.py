@@ -8,6 +8,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from npamp_guard.core.batching import next_stage
 from npamp_guard.core.calls import STOPPING, Call, Origin, Outcome, Side, Usage, Verdict, denial
 from npamp_guard.core.copying import replace
 from npamp_guard.core.errors import Refused
@@ -205,6 +206,7 @@ class Judge:
         """Reach and record the final verdicts. Returns the refusal, if any."""
         audit_log = self._evidence.log
         try:
+            await next_stage()
             await self._admit(states, prepare)
             await audit_log.lock()
             while stale := self._stale(states):

@@ -11,6 +11,7 @@ from collections.abc import Awaitable, Hashable
 from functools import partial
 
 from npamp_guard.core.adapter import Reader, Unreadable
+from npamp_guard.core.batching import join_batch, next_stage
 from npamp_guard.core.calls import PASSING_RULES, REFERRED, Call, Effect, EffectSource, Outcome, Side, Verdict
 from npamp_guard.core.context import ReplyContext
 from npamp_guard.core.copying import replace
@@ -185,6 +186,7 @@ class Pipeline:
                 request.show(strictest.call, strictest.verdict)
             response = await self._send(request, outgoing, permit, calls)
             try:
+                await join_batch()
                 reply = Reply(request.exchange, calls, self._memory, request.formats_errors)
                 return await reply.inspect(response)
             except BaseException:
@@ -235,6 +237,7 @@ class Pipeline:
             request.delivery.request.body = b""  # its reservation has passed to `outgoing`
         request.exchange.sending(calls)
         try:
+            await next_stage()
             return await request.route.send(outgoing, permit)
         except (NotDelivered, Refused) as error:
             for receipt in receipts:

@@ -23,7 +23,6 @@ from npamp_guard.core.messages import (
     without,
 )
 from npamp_guard.core.permit import Permit
-from npamp_guard.core.streams import end_of_turn
 from npamp_guard.core.text import printable
 from npamp_guard.net import limits
 from npamp_guard.net.corporate_proxy import ProxyChoice
@@ -66,7 +65,6 @@ class ServerRoute:
             return None  # no refusal; `send` will report it
 
     async def send(self, request: Request, permit: Permit) -> Response:
-        await end_of_turn()
         if reused := None if request.websocket else self._take_idle(request):
             # The server may have closed it just as we write. Only a read is safe to send again.
             is_read = permit.effect is Effect.READ_ONLY and request.method in ("GET", "HEAD")

@@ -9,9 +9,10 @@ from wsproto.frame_protocol import CloseReason
 from wsproto.utilities import generate_accept_token
 
 from npamp_guard.core.adapter import Unreadable
+from npamp_guard.core.batching import next_stage
 from npamp_guard.core.errors import SocketClosed, TransportFailure
 from npamp_guard.core.messages import Delivery, Response, Socket
-from npamp_guard.core.streams import end_of_turn, start_now
+from npamp_guard.core.streams import start_now
 from npamp_guard.engine.request_state import Show
 from npamp_guard.net.credentials import Credentials
 from npamp_guard.net.response_writer import BODILESS_STATUSES
@@ -78,7 +79,7 @@ def _delivery_of(exchange: ClientExchange, credentials: Credentials) -> tuple[De
 async def _relay_response(exchange: ClientExchange, method: str, response: Response) -> None:
     body = b"" if method == "HEAD" or response.status in BODILESS_STATUSES else response.body
     if isinstance(body, bytes):
-        await end_of_turn()
+        await next_stage()
         await exchange.respond(response.status, response.headers, body)
         return
     await exchange.respond(response.status, response.headers, None)

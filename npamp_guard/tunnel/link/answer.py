@@ -2,6 +2,7 @@
 
 import itertools
 
+from npamp_guard.core.batching import next_stage
 from npamp_guard.core.errors import CutShort, NotDelivered, Refused, TransportFailure, as_failure
 from npamp_guard.core.memory import Pool
 from npamp_guard.core.messages import Delivery, Hop, Request, Response, Socket, media_type
@@ -65,6 +66,7 @@ class Answer:
         try:
             response = await hop(delivery)
             try:
+                await next_stage()
                 await self._relay(delivery.request, response)
             except Refused as refused:  # for want of memory, when the call has already run
                 raise CutShort(refused.verdict.explanation) from None
