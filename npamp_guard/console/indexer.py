@@ -43,6 +43,8 @@ class Indexer:
         more = self._whole.read_more()
         if self._shown is not self._whole and self._whole.has_read_all:
             self._whole.version += self._shown.version
+            for scope in self._whole.scopes:  # each has gained its earlier calls
+                scope.changed = self._whole.version
             self._shown.close()
             self._shown = self._whole
             self._answers.clear()
