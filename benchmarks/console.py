@@ -59,7 +59,9 @@ def steps(page: Page, url: str, oldest_trace: str, calls: int) -> dict[str, Call
 
 
 def main(records: int) -> None:
-    program = shutil.which("chromium") or sys.exit("This benchmark needs chromium on PATH.")
+    program = shutil.which("chromium-headless-shell") or shutil.which("chromium")
+    if program is None:
+        sys.exit("This benchmark needs chromium on PATH.")
     with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright:
         write_log(Path(folder), records)
         oldest = min(Path(folder).glob("audit*.jsonl"))

@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 from pathlib import Path
@@ -41,6 +42,18 @@ def module_lab(tmp_path_factory):
 @pytest.fixture(scope="module", params=["current", "old"])
 def maf_version(request):
     return request.param
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Collecting imports some 3,000 modules, which every full garbage collection would then walk."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.set_threshold(20_000)
+        gc.enable()
 
 
 def pytest_addoption(parser):

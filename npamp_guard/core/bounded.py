@@ -1,4 +1,4 @@
-"""A cache for the path of every call, where a lookup in one of cachetools' costs three Python calls."""
+"""A cache for the path of every call. A lookup in one of cachetools' is three Python calls."""
 
 from collections import OrderedDict
 

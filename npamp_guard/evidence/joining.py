@@ -1,9 +1,9 @@
 """Join audit records, in the order of time, into one row for each call."""
 
-from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from itertools import islice
 
+from npamp_guard.core.bounded import BoundedDict
 from npamp_guard.evidence import limits
 from npamp_guard.evidence.call_rows import CallRow, Sighting, milliseconds
 from npamp_guard.evidence.chain import Record
@@ -11,23 +11,14 @@ from npamp_guard.evidence.chain import Record
 type Seen = tuple[CallRow, Sighting]
 
 
-class _Latest[K, V](OrderedDict[K, V]):
-    """Forgets its oldest entries. Several times quicker than a cachetools cache, and this runs per record."""
-
-    def add(self, key: K, value: V) -> None:
-        self[key] = value
-        if len(self) > limits.OPEN_CALLS:
-            self.popitem(last=False)
-
-
 class _Queues:
     """Rows that await another sighting, under what that sighting will have in common with them."""
 
     def __init__(self) -> None:
-        self._queues: _Latest[Hashable, list[CallRow]] = _Latest()
+        self._queues: BoundedDict[Hashable, list[CallRow]] = BoundedDict(limits.OPEN_CALLS)
 
     def add(self, key: Hashable, row: CallRow) -> None:
-        self._queues.add(key, [*self._queues.get(key, ())[-limits.ALIKE_CALLS :], row])
+        self._queues[key] = [*self._queues.get(key, ())[-limits.ALIKE_CALLS :], row]
 
     def take(self, key: Hashable, fits: Callable[[CallRow], bool] = bool) -> CallRow | None:
         queue = self._queues.get(key, [])
@@ -51,10 +42,12 @@ def _lacks(row: CallRow, decision: Record) -> bool:
 
 class Joiner:
     def __init__(self) -> None:
-        self._open: _Latest[str, Seen] = _Latest()  # by span id; apart, so that a long call is not forgotten
-        self._ended: _Latest[str, Seen] = _Latest()
+        # By span id. The open ones are apart, so that a long call is not forgotten.
+        self._open: BoundedDict[str, Seen] = BoundedDict(limits.OPEN_CALLS)
+        self._ended: BoundedDict[str, Seen] = BoundedDict(limits.OPEN_CALLS)
         self._awaited = _Queues()
-        self._released: _Latest[tuple[str, str, str], Seen] = _Latest()  # by side, session and call id
+        # By side, session and call id.
+        self._released: BoundedDict[tuple[str, str, str], Seen] = BoundedDict(limits.OPEN_CALLS)
 
     def add(self, record: Record) -> list[CallRow]:
         """The rows that this record begins or changes."""
@@ -62,7 +55,7 @@ class Joiner:
             return self._decided(record)
         if record["kind"] == "outcome" and (seen := self._open.pop(record["span_id"], None)):
             seen[1].outcome = record
-            self._ended.add(record["span_id"], seen)
+            self._ended[record["span_id"]] = seen
             return [seen[0]]
         return []
 
@@ -78,7 +71,7 @@ class Joiner:
         known = self._requested(decision, parent) if decision["origin"] == "app" else None
         row = known or self._other_side(decision, parent) or _new_row(decision, parent)
         row.sightings.append(sighting)
-        self._open.add(decision["span_id"], (row, sighting))
+        self._open[decision["span_id"]] = (row, sighting)
         self._expect_more(row, sighting, parent)
         return [row, *self._answered(decision)] if "answers" in decision else [row]
 
@@ -123,7 +116,7 @@ class Joiner:
         if decision["origin"] != "model" or decision["decision"] == "deny":
             return
         if "call_id" in decision:
-            self._released.add((decision["side"], decision["session"], decision["call_id"]), (row, sighting))
+            self._released[decision["side"], decision["session"], decision["call_id"]] = row, sighting
         elif decision.get("server"):
             self._awaited.add(("asked", decision["side"], decision["session"], decision["tool"]), row)
 

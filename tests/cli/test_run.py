@@ -11,7 +11,6 @@ import pytest
 
 from tests.harness import PATIENCE, call, clean_environment, then
 from tests.harness.guards import COMMAND
-from tests.harness.maf import APP
 
 FETCH = "import sys, httpx; print(*(httpx.request(m, sys.argv[1]).status_code for m in ('GET', 'PURGE')))"
 
@@ -109,7 +108,7 @@ def test_it_says_when_refusals_make_maf_stop_calling_tools(lab, refusals, stops)
     model = lab.model()
     prompt = then(*[call("ShellExec", command="cat ~/.ssh/id_rsa")] * refusals, call("FileRead", path="a"))
     job = json.dumps({"prompt": prompt, "model_url": model.url})
-    finished = lab.cli("run", "--verbose", "--", sys.executable, "-P", APP, job)
+    finished = lab.cli("run", "--verbose", "--", *lab.maf_command(), job)
     assert (model.requests[-1].json.get("tool_choice") == "none") is stops
     assert ("MAF now stops calling tools" in finished.stderr) is stops
     assert finished.stderr.count("npamp-guard: refused openai ShellExec") == refusals

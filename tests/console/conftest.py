@@ -18,7 +18,8 @@ _OFFLINE = (
 def browser():
     from playwright.sync_api import sync_playwright
 
-    program = shutil.which("chromium") or shutil.which("chromium-browser")
+    names = ("chromium-headless-shell", "chromium", "chromium-browser")  # the first is much the quickest
+    program = next(filter(None, map(shutil.which, names)), None)
     if program is None:
         pytest.skip("chromium is not on PATH")
     with sync_playwright() as playwright:

@@ -4,7 +4,7 @@ It runs under either MAF version, so it imports nothing of this project unless i
 
     python fork_server.py SOCKET_DESCRIPTOR MODULE...
 
-`package.*` stands for every module in the package.
+`package.*` stands for every module in the package. A path that ends in `.py` is run.
 """
 
 import contextlib
@@ -21,6 +21,9 @@ import tempfile
 
 
 def preload(name):
+    if name.endswith(".py"):
+        runpy.run_path(name)
+        return
     with contextlib.suppress(Exception):  # a command that needs the module will fail, and say why
         module = importlib.import_module(name.removesuffix(".*"))
         for found in pkgutil.iter_modules(module.__path__) if name.endswith(".*") else ():

@@ -5,7 +5,7 @@ import itertools
 
 from tests.harness import processes
 from tests.harness.guards import ANY_PORT, COMMAND, LOOPBACK, Guard, Pair, clean_environment, merged
-from tests.harness.maf import MafApp
+from tests.harness.maf import APP, MAF_MODULES, MafApp
 from tests.harness.policies import DEFAULT
 from tests.harness.raw import RawServer, answer_ok
 from tests.harness.relay import Relay
@@ -109,6 +109,11 @@ class Lab(contextlib.ExitStack):
 
     def relay(self, address):
         return self._closing(Relay(address))
+
+    def maf_command(self):
+        """The MAF app as a command for `npamp-guard run`, which starts at once. Add the job as JSON."""
+        python = self._closing(processes.ForkingPython(self._path("python"), MAF_MODULES))
+        return (*python.command, APP)
 
     def maf(self, through=None, version="current", **env):
         """`through` is a guard or a pair; with None the app goes directly."""

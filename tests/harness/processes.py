@@ -8,12 +8,14 @@ It cannot show what a program imports or reads while importing, its size in memo
 import atexit
 import contextlib
 import functools
+import io
 import json
 import os
 import re
 import select
 import signal
 import socket
+import socketserver
 import subprocess
 import sys
 import threading
@@ -24,6 +26,7 @@ SERVER = Path(__file__).with_name("fork_server.py")
 GUARD_MODULES = (
     *("npamp_guard.*", "mitmproxy.tools.main", "mitmproxy.tools.dump", "typer.rich_utils"),
     *("cel", "tree_sitter_bash", "httpcore", "anyio._backends._asyncio"),
+    str(Path(__file__).with_name("warm_up.py")),
 )
 _READ_AT_START = re.compile(r"PYTHON(?!UNBUFFERED).*|LANG|LC_.*|TZ|LD_.*|MALLOC_.*|SSLKEYLOGFILE")
 _one_at_a_time = threading.Lock()
@@ -99,6 +102,30 @@ class Forked:
 
     def kill(self):
         self.send_signal(signal.SIGKILL)
+
+
+class ForkingPython(socketserver.ThreadingUnixStreamServer):
+    """`command` takes the place of `python` after `npamp-guard run --`.
+
+    The program is not the guard's child, gets no signal from it, and runs no `sitecustomize`.
+    """
+
+    def __init__(self, path, preload):
+        super().__init__(str(path), None)
+        self.command = (sys.executable, "-I", "-S", SERVER.with_name("stand_in.py"), path)
+        with _one_at_a_time:
+            self._fork_server = _server(sys.executable, preload)
+        threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
+
+    def finish_request(self, request, client_address):
+        with contextlib.ExitStack() as files:
+            streams = [files.enter_context(io.FileIO(each)) for each in socket.recv_fds(request, 1, 3)[1]]
+            process = Forked(self._fork_server, json.load(files.enter_context(request.makefile())), streams)
+        request.sendall(b"%d" % process.wait())
+
+    def close(self):
+        self.shutdown()
+        self.server_close()
 
 
 def _python_and_arguments(command):

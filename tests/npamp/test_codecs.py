@@ -7,6 +7,7 @@ import cbor2
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec.structs import astuple
 
 from npamp_guard.npamp import cbor, frames, tlv
 from npamp_guard.npamp.errors import BrokenFraming, ErrorCode, Malformed, ProtocolError, Violation
@@ -40,7 +41,7 @@ def test_frames_are_found_however_the_stream_is_cut(sent, step):
     data, reader, found = b"".join(wire(*frame) for frame in sent), FrameReader(), []
     for start in range(0, len(data), step):
         reader.feed(data[start : start + step])
-        found += [(*frame[:4], frame.payload) for frame in iter(reader.take, None)]
+        found += [(*astuple(frame)[:4], frame.payload) for frame in iter(reader.take, None)]
     assert found == sent
 
 

@@ -2,8 +2,10 @@
 
 Run it only where there is no network but loopback: the clients' credential chains may dial out.
 """
+# ruff: noqa: E402
 
 import asyncio
+import gc
 import json
 import os
 import socket
@@ -12,6 +14,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
+gc.disable()  # it is short-lived, and collecting would take a quarter of its time
 sys.path.insert(0, str(Path(__file__).parents[2]))
 
 import agent_framework_anthropic as anthropic

@@ -1,12 +1,10 @@
 """From no policy to an enforced one, with a real MAF app and only the commands that the guide gives."""
 
 import json
-import sys
 
 import pytest
 
 from tests.harness import call, effects, then, together
-from tests.harness.maf import APP
 
 ROUTINE = then(
     together(call("read_note", name="plan"), call("FileRead", path="docs/a.txt")),
@@ -16,11 +14,11 @@ ROUTINE = then(
 
 @pytest.mark.parametrize("recording", [(), ("--record-arguments",)], ids=["names only", "with arguments"])
 def test_observe_learn_enforce_replay(lab, recording):
-    notes, model = lab.mcp("2025-11-25"), lab.model()
+    notes, model, app = lab.mcp("2025-11-25"), lab.model(), lab.maf_command()
 
     def run(prompt, *options):
         job = json.dumps({"prompt": prompt, "model_url": model.url, "mcp": notes.url, "stream": True})
-        finished = lab.cli("run", *recording, *options, "--", sys.executable, "-P", APP, job)
+        finished = lab.cli("run", *recording, *options, "--", *app, job)
         assert finished.returncode == 0, finished.stderr
         return json.loads(finished.stdout), finished.stderr
 
