@@ -20,6 +20,7 @@ DEFAULT_PORTS = {"http": 80, "https": 443, "ws": 80, "wss": 443, "ftp": 21, "ssh
 HTTP_SCHEMES = ("http", "https")
 
 _REMEMBERED_HEADS = 128
+_latest: tuple[Headers, Mapping[bytes, str]] = (), {}  # found without hashing it
 _HOP_BY_HOP = frozenset(
     b"connection keep-alive proxy-authenticate proxy-authorization proxy-connection te trailer "
     b"transfer-encoding upgrade http2-settings".split()
@@ -28,12 +29,21 @@ _HOP_BY_HOP = frozenset(
 
 def header(headers: Headers, name: bytes) -> str:
     """A field's values, joined as RFC 9110 §5.3 allows; empty when absent. `name` is in lower case."""
-    return by_name(headers).get(name, "")
+    latest, fields = _latest
+    return (fields if latest is headers else by_name(headers)).get(name, "")
+
+
+def by_name(headers: Headers) -> Mapping[bytes, str]:
+    """Each field as `header` gives it. One call looks up some twenty, and most of them in a row."""
+    global _latest
+    latest, fields = _latest
+    if latest is not headers:
+        _latest = headers, (fields := _by_name(headers))
+    return fields
 
 
 @lru_cache(_REMEMBERED_HEADS)
-def by_name(headers: Headers) -> Mapping[bytes, str]:
-    """Each field as `header` gives it. Remembered, since one call looks up some twenty."""
+def _by_name(headers: Headers) -> Mapping[bytes, str]:
     values = {name.lower(): value.decode("latin-1") for name, value in headers}
     if len(values) == len(headers):
         return values

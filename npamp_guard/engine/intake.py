@@ -77,7 +77,6 @@ class Intake:
             else:
                 objection, is_final = fault(error), True
             traceback.clear_frames(error.__traceback__)  # they hold the body, perhaps in a cycle
-        await before_the_record()
         decided = [await self._judge.decide(each.call, objection) for each in calls]
         request.calls = [
             self._open_call(each, request, first) for each, first in zip(calls, decided, strict=True)

@@ -222,7 +222,7 @@ class Pipeline:
         self, request: RequestState, outgoing: Request, permit: Permit, calls: list[SentCall]
     ) -> Response:
         receipts = await self._vouch_to_peer(request, outgoing) if request.route.bridged else []
-        is_traced = self._judge.exports_spans and not request.route.bridged
+        is_traced = not request.route.bridged and self._judge.exports_spans
         if is_traced and "traceparent" not in sigv4.signed_headers(outgoing):
             parent = (b"traceparent", permit.traceparent.encode())
             outgoing = replace(outgoing, headers=(*without(outgoing.headers, b"traceparent"), parent))

@@ -66,7 +66,7 @@ class RequestParser:
         self.in_body = False
         self._searched = 0  # of `unparsed`, for the end of the head
         self._head_size = 0
-        self._left = 0  # of a body whose length is declared
+        self.left = 0  # of a body whose length is declared
         self._chunks: _Chunks | None = None
 
     def feed(self, data: bytes) -> None:
@@ -94,7 +94,7 @@ class RequestParser:
     def consume_head(self) -> None:
         del self.unparsed[: self._head_size]
         self._searched = 0
-        self.in_body = self._left > 0 or self._chunks is not None
+        self.in_body = self.left > 0 or self._chunks is not None
 
     def read_body(self) -> bytes:
         """The part of the body that has come since the last time. Raises `InvalidRequest`."""
@@ -102,10 +102,10 @@ class RequestParser:
             body = self._chunks.take_from(self.unparsed)
             self.in_body = not self._chunks.message.complete
             return body
-        body = bytes(memoryview(self.unparsed)[: self._left])
-        del self.unparsed[: self._left]
-        self._left -= len(body)
-        self.in_body = self._left > 0
+        body = bytes(memoryview(self.unparsed)[: self.left])
+        del self.unparsed[: self.left]
+        self.left -= len(body)
+        self.in_body = self.left > 0
         return body
 
     def _read_head(self, raw: bytearray) -> RequestHead:
@@ -123,12 +123,12 @@ class RequestParser:
         if not is_plain or raw.count(b"\n") != len(fields) + 2:
             raise UnusualRequest
         values = _by_name(fields)
-        self._left, self._chunks = int(values.get(b"content-length", b"").lstrip(b"0") or 0), None
+        self.left, self._chunks = int(values.get(b"content-length", b"").lstrip(b"0") or 0), None
         if (coding := values.get(b"transfer-encoding")) is not None:
             if coding.lower() != b"chunked" or offers_upgrade:
                 raise UnusualRequest
             self._chunks, message.fields = _Chunks(llhttp, message), []
-        return RequestHead(method, message.target, fields, values, None if self._chunks else self._left)
+        return RequestHead(method, message.target, fields, values, None if self._chunks else self.left)
 
 
 def _by_name(fields: list[tuple[bytes, bytes]]) -> dict[bytes, bytes]:

@@ -17,16 +17,22 @@ _CONTAINERS = (dict, list, tuple)
 _INTEGER_END = 1 << 64  # beyond it CBOR needs a tag
 
 
-def encode(value: object) -> bytes:
-    """Raises `Malformed` for a value that the profile cannot express."""
+def encode(value: object, *, is_flat: bool = False) -> bytes:
+    """Raises `Malformed` for a value that the profile cannot express.
+
+    `is_flat`: the caller knows it to be an array of strings, booleans and small integers, or of such arrays.
+    """
     try:
-        return cbor2.dumps(_checked(value, MAX_CBOR_DEPTH))
+        return cbor2.dumps(value if is_flat else _checked(value, MAX_CBOR_DEPTH))
     except (cbor2.CBORError, UnicodeError):
         raise Malformed("CBOR text must be valid Unicode") from None
 
 
-def decode(data: bytes) -> Any:
-    """Raises `Malformed` unless `data` is the one encoding that the profile allows for its value."""
+def decode(data: bytes, *, is_flat: bool = False) -> Any:
+    """Raises `Malformed` unless `data` is the one encoding that the profile allows for its value.
+
+    `is_flat`: the caller will refuse anything but such an array.
+    """
     try:
         if len(data) <= MAX_CBOR_READS:
             value = cbor2.loads(data, semantic_decoders=_NO_TAGS, max_depth=MAX_CBOR_DEPTH)
@@ -37,7 +43,7 @@ def decode(data: bytes) -> Any:
     except cbor2.CBORError:
         raise Malformed("CBOR that is broken, tagged, too deep or has too many items") from None
     # One comparison covers long forms, indefinite lengths, key order, repeated keys and trailing octets.
-    if encode(value) != data:
+    if encode(value, is_flat=is_flat) != data:
         raise Malformed("CBOR that is not in deterministic form")
     return value
 

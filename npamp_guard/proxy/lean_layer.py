@@ -121,6 +121,7 @@ class LeanLayer(layer.Layer):
                 exchange.received(parser.take_unparsed())
             elif parser.in_body or not exchange.has_begun:
                 exchange.take_in(parser.read_body(), is_last=not parser.in_body)
+                self.link.reader.expected = parser.left
             if not exchange.is_over or (exchange.is_answered and parser.in_body):
                 if len(parser.unparsed) > MAX_HEAD_BYTES:
                     yield from self._hang_up()

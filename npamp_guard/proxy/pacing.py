@@ -9,6 +9,7 @@ import h2.config
 import h2.exceptions
 from mitmproxy.proxy.layers.http._http_h2 import BufferedH2Connection
 
+from npamp_guard.core.streams import PIECE_BYTES
 from npamp_guard.proxy.limits import HTTP2_WINDOW_BYTES
 
 
@@ -18,6 +19,7 @@ class PausableReader:
     def __init__(self, reader: Any) -> None:
         self._reader = reader
         self._resumed: asyncio.Event | None = None
+        self.expected = 0  # octets of a body that are still to come, and cost little to take in at once
 
     def pause(self) -> None:
         self._resumed = self._resumed or asyncio.Event()
@@ -30,6 +32,7 @@ class PausableReader:
     async def read(self, size: int) -> bytes:
         if self._resumed is not None:
             await self._resumed.wait()
+        size = max(size, min(self.expected, PIECE_BYTES))
         data: bytes = await self._reader.read(size)
         if len(data) == size:
             await asyncio.sleep(0)  # there may be much more, and a buffered read never gives way

@@ -42,6 +42,7 @@ class SqliteStore:
         self._database = database
         self._db = database.connection
         self._look_again_at = 0.0
+        self._this_turn: dict[Cell, str | None] = {}
         self._retrying = asyncio.Lock()
         self._restoring: asyncio.Task[None] | None = None
         self._upkeep = asyncio.create_task(self._keep_up())
@@ -87,6 +88,7 @@ class SqliteStore:
 
     async def _write[T](self, work: Callable[[float], T]) -> T:
         def transaction() -> T:
+            self._this_turn.clear()
             with self._db:
                 self._db.execute("BEGIN IMMEDIATE")
                 return work(time.time())
@@ -191,9 +193,19 @@ class SqliteStore:
         def select() -> dict[str, str]:
             if fields is None:
                 return dict(self._db.execute("SELECT field, value FROM cells WHERE tab = ?", (table,)))
-            return {field: value for field in fields if (value := self._cell(table, field)) is not None}
+            return {
+                field: value for field in fields if (value := self._shared_cell(table, field)) is not None
+            }
 
         return await self._read(select)
+
+    def _shared_cell(self, table: str, field: str) -> str | None:
+        """One read serves a turn of the loop: every call in it had arrived before that read."""
+        if (table, field) not in self._this_turn:
+            if not self._this_turn:
+                asyncio.get_running_loop().call_soon(self._this_turn.clear)
+            self._this_turn[table, field] = self._cell(table, field)
+        return self._this_turn[table, field]
 
     async def swap(self, expected: Mapping[Cell, str | None], values: Mapping[Cell, str | None]) -> bool:
         def compare_and_write(_: float) -> bool:

@@ -251,6 +251,7 @@ class Association(asyncio.Protocol):
             self._writable.clear()
 
     def _write(self, *, at_once: bool) -> None:
+        data: bytes | memoryview
         if at_once:
             data = bytes(self._sealed) + self._connection.data_to_send()
             self._sealed = memoryview(b"")
@@ -260,7 +261,7 @@ class Association(asyncio.Protocol):
             data = self._connection.data_to_send()
         else:
             sealed = self._sealed or memoryview(self._connection.data_to_send())
-            data, self._sealed = bytes(sealed[:PIECE_BYTES]), sealed[PIECE_BYTES:] or memoryview(b"")
+            data, self._sealed = sealed[:PIECE_BYTES], sealed[PIECE_BYTES:] or memoryview(b"")
             self._flush_soon()
         if self._keepalive is not None:
             self._keepalive.spoke = True

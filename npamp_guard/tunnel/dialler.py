@@ -112,6 +112,8 @@ class Dialler:
         request = delivery.request
         candidates = self.require_route(request)
         if len(candidates) == 1:
+            if candidates[0].connected:
+                return await candidates[0].send(delivery)
             return (await _first_to_deliver(candidates, delivery))[1]
         home = self._affinity.home_of(request)
         first = candidates.index(home) if home in candidates else self._next_connected(candidates)

@@ -114,7 +114,7 @@ class TlsSession:
             self.ended = True
         return b"".join(records)
 
-    def encrypt(self, plaintext: bytes) -> bytes:
+    def encrypt(self, plaintext: bytes | memoryview) -> bytes:
         """What to put on the wire: `plaintext`, after anything that TLS itself has to say."""
         if len(plaintext) <= _RECORD_SIZE:
             if plaintext:
