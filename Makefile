@@ -14,7 +14,7 @@ demo: .venv/has-demo
 
 # More workers than cores, since the tests spend much of their time waiting.
 test: .venv/has-dev
-	$(BIN)/pytest -n 4 --dist loadfile $(PYTEST_ARGS)
+	$(BIN)/pytest -n 4 --dist loadfile --no-loadscope-reorder $(PYTEST_ARGS)
 
 lint: .venv/has-dev
 	$(BIN)/ruff check

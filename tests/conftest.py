@@ -11,6 +11,12 @@ pytest.register_assert_rewrite("tests.harness")
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 sys.dont_write_bytecode = False
 
+LONG_FILES = tuple(
+    f"tests/{name}"
+    for name in """tunnel/test_endurance providers/ demo/ console/ stdio/test_unchanged_app release/ faults/
+    provenance/test_airline e2e/""".split()
+)
+
 
 @pytest.fixture(scope="session")
 def public_data():
@@ -54,6 +60,11 @@ def pytest_collection():
         gc.freeze()
         gc.set_threshold(20_000)
         gc.enable()
+
+
+def pytest_collection_modifyitems(items):
+    """The longest files start first, so that none is left running alone at the end."""
+    items.sort(key=lambda item: not item.nodeid.startswith(LONG_FILES))
 
 
 def pytest_addoption(parser):

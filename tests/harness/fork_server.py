@@ -7,6 +7,7 @@ It runs under either MAF version, so it imports nothing of this project unless i
 `package.*` stands for every module in the package. A path that ends in `.py` is run.
 """
 
+import atexit
 import contextlib
 import gc
 import importlib
@@ -14,7 +15,7 @@ import json
 import os
 import pkgutil
 import runpy
-import signal
+import select
 import socket
 import sys
 import tempfile
@@ -33,32 +34,36 @@ def preload(name):
 
 def fork_for_each_command(control):
     """Returns only in a new process, with its job. The server ends when its client has gone."""
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    while descriptors := socket.recv_fds(control, 1, 4)[1]:
-        if os.fork() == 0:
-            control.close()
-            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-            return fork_and_report(socket.socket(fileno=descriptors[0]), descriptors[1:])
-        for descriptor in descriptors:
-            os.close(descriptor)
-    os._exit(0)
+    running = {}  # by a descriptor that becomes readable when the process ends
+    while True:
+        for ready in select.select([control, *running], [], [])[0]:
+            if ready is not control:
+                report_status(ready, *running.pop(ready))
+                continue
+            if not (descriptors := socket.recv_fds(control, 1, 4)[1]):
+                os._exit(0)
+            channel, streams = socket.socket(fileno=descriptors[0]), descriptors[1:]
+            with channel.makefile("rb") as lines:
+                job = json.loads(lines.readline())
+            if (pid := os.fork()) == 0:
+                for each in (control, channel, *(its_channel for _, its_channel in running.values())):
+                    each.close()
+                for number, descriptor in enumerate(streams):
+                    os.dup2(descriptor, number)
+                for descriptor in (*streams, *running):
+                    os.close(descriptor)
+                return job
+            for descriptor in streams:
+                os.close(descriptor)
+            running[os.pidfd_open(pid)] = pid, channel
+            with contextlib.suppress(OSError):
+                channel.send(b"%d\n" % pid)
 
 
-def fork_and_report(channel, streams):
-    """Only a parent can learn an exit status, so one stays behind to pass it on."""
-    with channel, channel.makefile("rb") as lines:
-        job = json.loads(lines.readline())
-        pid = os.fork()
-        for number, descriptor in enumerate(streams):
-            if pid == 0:
-                os.dup2(descriptor, number)
-            os.close(descriptor)
-        if pid == 0:
-            return job
-        with contextlib.suppress(OSError):
-            channel.send(b"%d\n" % pid)
-            channel.send(b"%d\n" % os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
-        os._exit(0)
+def report_status(descriptor, pid, channel):
+    os.close(descriptor)
+    with channel, contextlib.suppress(OSError):
+        channel.send(b"%d\n" % os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
 
 
 def reopen_streams():
@@ -88,10 +93,27 @@ def run_as_python_would(arguments, cwd, env):
         runpy.run_path(sys.argv[0], run_name="__main__")
 
 
+def exit_without_teardown(status):
+    """The last exit handler. Taking the modules apart would copy nearly every page of the server."""
+    for code in status:
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(OSError, ValueError):
+                stream.flush()
+        os._exit(code)
+
+
 if __name__ == "__main__":
+    status = []
+    atexit.register(exit_without_teardown, status)
     gc.disable()
     for name in sys.argv[2:]:
         preload(name)
     gc.freeze()  # or each process would copy every page, as its collector visited them
     gc.enable()
-    run_as_python_would(**fork_for_each_command(socket.socket(fileno=int(sys.argv[1]))))
+    try:
+        run_as_python_would(**fork_for_each_command(socket.socket(fileno=int(sys.argv[1]))))
+        status.append(0)
+    except SystemExit as asked:
+        if isinstance(asked.code, int | None):
+            status.append(asked.code or 0)
+        raise

@@ -19,7 +19,8 @@ from tests.harness.waiting import PATIENCE
 APP = Path(__file__).with_name("maf_app.py")
 MAF_MODULES = (
     *("agent_framework._agents", "agent_framework._mcp", "agent_framework_openai"),
-    *("openai.resources.chat", "openai.resources.responses", "mcp", "anyio._backends._asyncio"),
+    *("openai.resources.chat.completions.completions", "openai.resources.responses.responses"),
+    *("openai.resources.chat.chat", "mcp", "anyio._backends._asyncio", "httpcore", "httpcore2", "tenacity"),
 )
 
 

@@ -114,17 +114,27 @@ async def converse(client, uses, stream):
     return {"ran": ran, "said": said, "heard": Model.heard}
 
 
-async def main(scenes, tokens):
+async def each_client(all_clients, scenes, tokens):
+    Model.usage, results = (tokens, 7), {}
+    for name, (Model.wire, client) in all_clients.items():
+        for scene in scenes:
+            for stream in (False, True):
+                results[f"{name}/{scene}/{stream}"] = await converse(client, SCENES[scene], stream)
+    return results
+
+
+async def main(policy_with_a_limit):
     assert [name for _, name in socket.if_nameindex() if name.startswith(("eth", "en", "wl"))] == []
     server = ThreadingHTTPServer(("127.0.0.1", 0), Model)
     threading.Thread(target=server.serve_forever, daemon=True).start()
-    Model.usage = int(tokens), 7
-    results = {}
-    for name, (Model.wire, client) in clients(f"http://127.0.0.1:{server.server_port}").items():
-        for scene in scenes.split(","):
-            for stream in (False, True):
-                results[f"{name}/{scene}/{stream}"] = await converse(client, SCENES[scene], stream)
-    print(json.dumps(results))
+    all_clients = clients(f"http://127.0.0.1:{server.server_port}")
+    unlimited = await each_client(all_clients, SCENES, 30)
+    Path("WARD.md").write_text(policy_with_a_limit)
+    while b"policy_reloaded" not in Path(".npamp-guard/audit.jsonl").read_bytes():
+        await asyncio.sleep(0.1)
+    print(
+        json.dumps({"unlimited": unlimited, "limited": await each_client(all_clients, ["allowed"], 40_000)})
+    )
 
 
 asyncio.run(main(*sys.argv[1:]))

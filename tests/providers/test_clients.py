@@ -29,9 +29,12 @@ pytestmark = [
 EITHER_WAY = pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
 
 
-def run_app(folder, policy, *arguments):
-    (folder / "WARD.md").write_text(policy)
-    command = [*ONLY_LOOPBACK, *COMMAND, "run", "--", PYTHON, APP, *arguments]
+@pytest.fixture(scope="module")
+def app_run(tmp_path_factory):
+    """One run serves all the tests, since importing the clients takes longer than all their calls."""
+    folder = tmp_path_factory.mktemp("app")
+    (folder / "WARD.md").write_text(POLICY)
+    command = [*ONLY_LOOPBACK, *COMMAND, "run", "--", PYTHON, APP, POLICY + "## Limits\nmaxTokens: 100\n"]
     finished = subprocess.run(
         command, cwd=folder, env=clean_environment(), capture_output=True, text=True, timeout=240
     )
@@ -40,14 +43,14 @@ def run_app(folder, policy, *arguments):
     return json.loads(finished.stdout) | {"records": list(records)}
 
 
-@pytest.fixture(scope="module")
-def runs(tmp_path_factory):
-    return run_app(tmp_path_factory.mktemp("app"), POLICY, "allowed,denied,one of two", "30")
+@pytest.fixture
+def runs(app_run):
+    return app_run["unlimited"] | {"records": app_run["records"]}
 
 
-@pytest.fixture(scope="module")
-def limited_runs(tmp_path_factory):
-    return run_app(tmp_path_factory.mktemp("app"), POLICY + "## Limits\nmaxTokens: 100\n", "allowed", "40000")
+@pytest.fixture
+def limited_runs(app_run):
+    return app_run["limited"]
 
 
 @EITHER_WAY
