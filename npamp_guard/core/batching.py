@@ -6,6 +6,7 @@ Calls keep their order, and a call that is alone waits only where a batch could 
 """
 
 import asyncio
+from typing import Any
 
 _waiting = 0  # calls that are between two stages
 
@@ -21,7 +22,8 @@ async def join_batch() -> None:
 
 
 async def next_stage() -> None:
-    if _waiting:
+    """Also where a cancellation that was put off takes effect."""
+    if _waiting or _task().cancelling():
         await join_batch()
 
 
@@ -34,7 +36,11 @@ async def before_the_record(*, first: bool = False) -> None:
         if first or _waiting:
             await join_batch()
     except asyncio.CancelledError:
-        task = asyncio.current_task()
-        assert task is not None
-        task.uncancel()
-        task.cancel()
+        _task().uncancel()
+        _task().cancel()
+
+
+def _task() -> asyncio.Task[Any]:
+    task = asyncio.current_task()
+    assert task is not None
+    return task

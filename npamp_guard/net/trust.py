@@ -59,17 +59,24 @@ class ServerTrust:
 
     async def context(self) -> ssl.SSLContext:
         """Raises `OSError`."""
-        return self._context or await asyncio.to_thread(self._load)
+        return self._context or await asyncio.to_thread(self._load_once)
 
-    def _load(self) -> ssl.SSLContext:
-        with self._loading, tempfile.NamedTemporaryFile(prefix="npamp-guard-") as file:
-            if self._context is None:
-                file.write(self._roots)
-                file.flush()
-                context = ssl.create_default_context(
-                    cafile=file.name, capath=ssl.get_default_verify_paths().capath
-                )
-                context.verify_flags &= ~ssl.VERIFY_X509_STRICT  # many corporate CAs fail it
-                context.set_alpn_protocols(["http/1.1"])
-                self._context = context
+    def _load_once(self) -> ssl.SSLContext:
+        with self._loading:
+            self._context = self._context or _client_context(self._roots)
             return self._context
+
+
+def _client_context(roots: bytes) -> ssl.SSLContext:
+    with tempfile.NamedTemporaryFile(prefix="npamp-guard-") as file:  # `cadata` takes only ASCII
+        file.write(roots)
+        file.flush()
+        try:
+            context = ssl.create_default_context(
+                cafile=file.name, capath=ssl.get_default_verify_paths().capath
+            )
+        except ssl.SSLError:
+            raise OSError("a file of root certificates is damaged; see $SSL_CERT_FILE and the like") from None
+    context.verify_flags &= ~ssl.VERIFY_X509_STRICT  # which many corporate CAs fail, and few clients ask for
+    context.set_alpn_protocols(["http/1.1"])
+    return context

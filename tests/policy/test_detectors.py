@@ -193,6 +193,43 @@ def test_only_what_is_new_in_a_history_is_scanned(monkeypatch):
     assert [fresh.decide(request(longer)).allowed for _ in range(2)] == [False, False]
 
 
+def to_a_model(content):
+    return replace(request(content), protocol=Protocol.OPENAI)
+
+
+def test_the_old_part_of_a_history_is_not_walked_again(monkeypatch):
+    fresh, texts, scan_batch = policy(), [], scanning.Scanner.scan_batch
+    assert fresh.decide(to_a_model(history(60))).allowed
+    monkeypatch.setattr(
+        scanning.Scanner, "scan_batch", lambda self, batch: texts.extend(batch) or scan_batch(self, batch)
+    )
+    assert fresh.decide(to_a_model(history(61))).allowed
+    assert [text[:12] for text in texts if text.startswith("content")] == ["content:\t60 "]
+
+
+@pytest.mark.parametrize("at", [0, 5, 6, 11, 13])
+@pytest.mark.parametrize("beside", ["", "\ud800", 1 << 70])
+def test_a_secret_that_is_put_into_a_known_history_is_found_each_time(at, beside):
+    fresh, known = policy(), history(14)
+    known["messages"][at]["name"] = beside
+    assert fresh.decide(to_a_model(known)).allowed
+    known["messages"][at]["content"] += TOKEN
+    reasons = [fresh.decide(to_a_model(known)).reason for _ in range(2)]
+    assert all(f"messages[{at}].content" in reason for reason in reasons)
+
+
+def test_a_history_that_one_policy_found_clean_the_next_scans_again():
+    call = to_a_model({"messages": [{"content": "4111 1111 1111 1111"}] * 6})
+    assert DENYING.decide(call).allowed and not policy("egressDeny: [pci]").decide(call).allowed
+
+
+def test_what_is_noise_in_one_member_is_still_read_as_a_file_in_another():
+    attached = base64.b64encode(f"The token is {TOKEN}.".encode()).decode()
+    fresh, parts = policy(), [{"content": [{"file": {"file_data": attached}}]}] * 6
+    assert fresh.decide(to_a_model({"extras": parts})).allowed
+    assert not fresh.decide(to_a_model({"messages": parts})).allowed
+
+
 def test_one_escape_does_not_have_a_long_text_decoded(monkeypatch):
     sizes, undisguised = [], scanning.undisguised
     monkeypatch.setattr(scanning, "undisguised", lambda data: sizes.append(len(data)) or undisguised(data))

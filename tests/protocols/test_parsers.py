@@ -27,6 +27,12 @@ values = st.recursive(
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(word, inner, max_size=5),
     max_leaves=15,
 )
+JSON_PIECES = [
+    *rb"""0 1 - . e E + 9007199254740993 1e400 NaN Infinity""".split(),
+    *rb"""\u0061 \ud83d \ude00 \u0000 \ " "a" , : [ ] { }""".split(),
+    *(b" ", b"\t", b"\x0c", b"\x7f", b"\xc0\x80", b"\xed\xa0\x80", "é".encode()),
+]
+JSON_FRAMES = [b"%b", b'"%b"', b"[%b]", b'{"a":1,"%b":2}']
 ENCODERS = {
     "gzip": gzip.compress,
     "deflate": zlib.compress,
@@ -66,6 +72,26 @@ def test_strict_json_agrees_with_the_standard_parser_or_refuses(value, at, damag
     damaged = text[:at] + damage + text[at + 1 :]
     with contextlib.suppress(strict_json.NotJson, strict_json.Ambiguous):
         assert strict_json.loads(damaged) == json.loads(damaged)
+
+
+@quick
+@given(st.lists(st.sampled_from(JSON_PIECES), max_size=7).map(b"".join), st.sampled_from(JSON_FRAMES))
+def test_both_json_parsers_give_the_same_value_or_the_same_fault(inside, frame):
+    def outcome(parse, **options):
+        try:
+            return repr(parse(frame % inside, constants=False, **options))
+        except (strict_json.NotJson, strict_json.Ambiguous) as fault:
+            return type(fault)
+
+    assert outcome(strict_json.loads) == outcome(strict_json._by_the_standard_parser, in_runs=False)
+
+
+@pytest.mark.parametrize(
+    "text", [b'{"a":1,"\\u0061":2}', b'[{"a":{"b":1,"b":1}}]', b'{"\\ud800":1,"\\ud800":1}']
+)
+def test_a_repeated_key_is_refused_however_it_is_spelt(text):
+    with pytest.raises(strict_json.Ambiguous):
+        strict_json.loads(text)
 
 
 @quick

@@ -1,9 +1,13 @@
 """What every store promises."""
 
 import asyncio
+import json
 import subprocess
 import sys
 
+import pytest
+
+from npamp_guard.core.calls import Side
 from npamp_guard.state import Charge, key
 
 LONG = 600
@@ -16,6 +20,20 @@ async def test_notes_are_shared_and_expire(connect):
     await asyncio.sleep(0.1)
     assert await other.get_notes(["kept", "brief", "never"]) == ["naïve ☃", None, None]
     assert await other.get_notes([]) == []
+
+
+@pytest.mark.parametrize("parts", [(), ("a", 1, None, True), ('é"\\\n\ud800\x7f', Side.EGRESS), (["x"], 1.5)])
+def test_a_key_is_the_json_that_earlier_releases_stored(parts):
+    assert key(*parts) == json.dumps(parts)
+
+
+async def test_a_cell_is_read_anew_after_a_write_here_or_a_turn_of_the_loop(connect):
+    one, other = await connect(), await connect()
+    assert await one.read("t", ["a"]) == {}
+    assert await one.swap({}, {("t", "a"): "1"}) and await one.read("t", ["a"]) == {"a": "1"}
+    assert await other.swap({}, {("t", "a"): "2"})
+    await asyncio.sleep(0)
+    assert await one.read("t", ["a"]) == {"a": "2"}
 
 
 async def test_renewing_keeps_the_first_value_until_it_lapses(store):
