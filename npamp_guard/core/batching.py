@@ -6,17 +6,20 @@ Calls keep their order, and a call that is alone waits only where a batch could 
 """
 
 import asyncio
+import types
+from collections.abc import Generator
 from typing import Any
 
 _waiting = 0  # calls that are between two stages
 
 
-async def join_batch() -> None:
+@types.coroutine
+def join_batch() -> Generator[None]:
     """Lets the others that have arrived in this turn of the loop catch up."""
     global _waiting
     _waiting += 1
     try:
-        await asyncio.sleep(0)
+        yield  # all that `asyncio.sleep(0)` does
     finally:
         _waiting -= 1
 

@@ -108,17 +108,20 @@ class Intake:
         facts = request.exchange.trace_facts(call)
         may_be_from_a_model = call.tool is not None and call.size <= LARGE_BYTES  # none writes more than that
         fingerprint, sighting, askers, asked = "", None, None, None
-        if may_be_from_a_model:
+        follows = self._judge.follows_conversations
+        if may_be_from_a_model and (follows or await self._tool_calls.any_were_asked_for()):
             fingerprint = await off_loop(call.size, fingerprint_of, call)
             sighting, askers = await self._tool_calls.asked_before(call, fingerprint)
         call = await self._users.identify(call, request.delivery, facts, fingerprint, askers)
-        if (prompt := request.parsed.prompt) is not None and self._judge.follows_conversations:
+        if may_be_from_a_model and call.user.id and not fingerprint:  # in case the server wants it sent again
+            fingerprint = await off_loop(call.size, fingerprint_of, call)
+        if (prompt := request.parsed.prompt) is not None and follows:
             request.conversation = await self._conversations.follow(prompt, call)
             if self._judge.policy.asks_about_provenance(call):
                 call = replace(call, provenance=await request.conversation.provenance())
         if (server := request.exchange.tool_server) is None or call.tool is None:
             return _Described(call, facts, fingerprint)
-        if may_be_from_a_model and self._judge.follows_conversations:
+        if may_be_from_a_model and follows:
             asked = await self._conversations.asked_calls.take(call, fingerprint)
             call = replace(call, provenance=asked.provenance)
         if sighting is not None and sighting.name != call.tool:

@@ -90,6 +90,11 @@ class ToolCalls:
     async def offered(self, prompt: Prompt, turn: Call) -> None:
         await self._offers.remember(prompt.tools, turn)
 
+    async def any_were_asked_for(self) -> bool:
+        """False at a guard that sees no model, such as an egress in front of MCP servers."""
+        side = self._judge.side
+        return await self._store.may_have_notes("sighting", side) or await self._users.expects_repeats()
+
     async def asked_before(self, call: Call, fingerprint: str) -> tuple[Sighting | None, str | None]:
         """Where a model asked for this call, and the note of for whom. One read serves both."""
         keys = self._sighting_key(call, fingerprint), self._users.askers_key(call, fingerprint)

@@ -55,6 +55,9 @@ class Users:
         self._token_headers = [name.lower().encode() for name in token_headers]
         self._listing_askers = asyncio.Lock()
 
+    async def expects_repeats(self) -> bool:
+        return await self._store.may_have_notes("askers", self._side)
+
     def askers_key(self, call: Call, fingerprint: str) -> str:
         """Of the note that says for whom a model has asked for this call."""
         return self._key(self._session_of(call), fingerprint)

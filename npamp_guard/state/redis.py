@@ -161,6 +161,9 @@ class RedisStore:
     async def get_notes(self, keys: Sequence[str]) -> list[str | None]:
         return list(await self._command("MGET", *(_NOTE + key for key in keys))) if keys else []
 
+    async def may_have_notes(self, *parts: object) -> bool:
+        return True  # Redis could tell only by looking at every key
+
     async def put_note(self, key: str, value: str, ttl: float) -> None:
         await self._command("SET", _NOTE + key, value, "PX", _milliseconds(ttl))
 

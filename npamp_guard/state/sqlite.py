@@ -18,13 +18,15 @@ from typing import Any, Self
 
 from npamp_guard.state.limits import LOCKED_SECONDS, SWEEP_ROWS, SWEEP_SECONDS, WATCH_SECONDS
 from npamp_guard.state.sqlite_file import FILE_NAME, Database, open_database
-from npamp_guard.state.store import Cell, Charge, StateUnavailable
+from npamp_guard.state.store import Cell, Charge, StateUnavailable, key
 
 log = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 0.002
 _KEYS_AT_ONCE = 64
 _UNCHECKED_SECONDS = 0.002
+_CELL = "SELECT value FROM cells WHERE tab = ? AND field = ?"
+_FIRST_NOTE = "SELECT key FROM notes WHERE key >= ? AND key < ? LIMIT 1"
 _EXPIRING = {"notes": ("key",), "slots": ("tally", "slot"), "queued": ("rowid",)}  # each with its primary key
 
 
@@ -36,13 +38,20 @@ def _notes_query(keys: int) -> str:
     )
 
 
+@functools.lru_cache(64)
+def _range_of(*parts: object) -> tuple[str, str]:
+    """Of the keys that begin with these parts. A key is ASCII."""
+    start = key(*parts).removesuffix("]")
+    return start, start + "\x80"
+
+
 class SqliteStore:
     def __init__(self, path: Path, database: Database) -> None:
         self._path = path
         self._database = database
         self._db = database.connection
         self._look_again_at = 0.0
-        self._this_turn: dict[Cell, str | None] = {}
+        self._this_turn: dict[tuple[str, tuple[object, ...]], str | None] = {}
         self._retrying = asyncio.Lock()
         self._restoring: asyncio.Task[None] | None = None
         self._upkeep = asyncio.create_task(self._keep_up())
@@ -164,7 +173,18 @@ class SqliteStore:
         return self._value("SELECT value FROM notes WHERE key = ? AND expires > ?", key, now)
 
     def _cell(self, table: str, field: str) -> str | None:
-        return self._value("SELECT value FROM cells WHERE tab = ? AND field = ?", table, field)
+        return self._value(_CELL, table, field)
+
+    def _shared(self, query: str, *parameters: object) -> str | None:
+        """One read serves a turn of the loop: every call in it had arrived before that read."""
+        if (asked := (query, parameters)) not in self._this_turn:
+            if not self._this_turn:
+                asyncio.get_running_loop().call_soon(self._this_turn.clear)
+            self._this_turn[asked] = self._value(query, *parameters)
+        return self._this_turn[asked]
+
+    async def may_have_notes(self, *parts: object) -> bool:
+        return await self._read(lambda: self._shared(_FIRST_NOTE, *_range_of(*parts))) is not None
 
     async def get_notes(self, keys: Sequence[str]) -> list[str | None]:
         def select() -> list[str | None]:
@@ -194,18 +214,10 @@ class SqliteStore:
             if fields is None:
                 return dict(self._db.execute("SELECT field, value FROM cells WHERE tab = ?", (table,)))
             return {
-                field: value for field in fields if (value := self._shared_cell(table, field)) is not None
+                field: value for field in fields if (value := self._shared(_CELL, table, field)) is not None
             }
 
         return await self._read(select)
-
-    def _shared_cell(self, table: str, field: str) -> str | None:
-        """One read serves a turn of the loop: every call in it had arrived before that read."""
-        if (table, field) not in self._this_turn:
-            if not self._this_turn:
-                asyncio.get_running_loop().call_soon(self._this_turn.clear)
-            self._this_turn[table, field] = self._cell(table, field)
-        return self._this_turn[table, field]
 
     async def swap(self, expected: Mapping[Cell, str | None], values: Mapping[Cell, str | None]) -> bool:
         def compare_and_write(_: float) -> bool:

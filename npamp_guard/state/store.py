@@ -39,6 +39,9 @@ class Store(Protocol):
 
     async def get_notes(self, keys: Sequence[str]) -> list[str | None]: ...
 
+    async def may_have_notes(self, *parts: object) -> bool:
+        """False only if no note's `key` begins with these parts. It spares working out the rest of one."""
+
     async def put_note(self, key: str, value: str, ttl: float) -> None: ...
 
     async def renew_note(self, key: str, default: str, ttl: float) -> str:

@@ -10,7 +10,7 @@ from npamp_guard.core.errors import Refused
 from npamp_guard.core.messages import SocketMessage
 from npamp_guard.rollout.history import past_calls
 from npamp_guard.rollout.replay import replay
-from tests.engine.dialogue import call, guard, listed, rpc
+from tests.engine.dialogue import call, guard, listed, result, rpc
 from tests.harness import effects
 from tests.users.issuer import Issuer
 
@@ -198,3 +198,10 @@ async def test_replay_judges_by_claims_only_if_they_were_recorded(dialogue, issu
     assert await verdicts(ONLY_ADMINS) == ([True, False] if recorded else [None, None])
     by_name = effects(rules=[{"when": "user.verified && user.id == 'ann'", "decision": "deny"}])
     assert await verdicts(by_name) == [False, True]
+
+
+async def test_a_call_that_the_server_asks_to_have_again_keeps_its_user_where_no_model_is_seen(dialogue):
+    app = await dialogue(effects())
+    app.server.will_answer(result(resultType="input_required"))
+    assert await pays(app, baggage("ann")) and await pays(app)
+    assert [each.get("user") for each in app.decisions(tool="pay")] == ["ann", "ann"]

@@ -36,6 +36,12 @@ async def test_a_cell_is_read_anew_after_a_write_here_or_a_turn_of_the_loop(conn
     assert await one.read("t", ["a"]) == {"a": "2"}
 
 
+async def test_a_store_never_says_that_it_has_no_such_notes_when_it_has(store):
+    for parts in ("kind", Side.EGRESS), ("kind", "é"), ("other",):
+        await store.put_note(key(*parts, "\uffff"), "", LONG)
+        assert await store.may_have_notes(*parts)
+
+
 async def test_renewing_keeps_the_first_value_until_it_lapses(store):
     assert await store.renew_note("note", "first", LONG) == "first"
     assert await store.renew_note("note", "second", 0.05) == "first"
