@@ -10,7 +10,7 @@ from pathlib import Path
 
 from benchmarks.tables import print_table
 
-ROUNDS = 7
+ROUNDS = 15
 COMMANDS = (
     "mitmdump --version",
     "npamp-guard --help",
@@ -35,14 +35,12 @@ def main() -> None:
         for command in ("npamp-guard init", *COMMANDS):  # the first run makes the CA, and caches bytecode
             cpu_seconds(command, folder)
         rounds = [[cpu_seconds(command, folder) for command in COMMANDS] for _ in range(ROUNDS)]
-    medians = [statistics.median(times) for times in zip(*rounds, strict=True)]
-    print_table(
-        ["Command", "CPU seconds", "Over mitmdump"],
-        [
-            [f"`{command}`", f"{median:.2f}", f"{median / medians[0]:.2f}"]
-            for command, median in zip(COMMANDS, medians, strict=True)
-        ],
-    )
+    rows = []
+    for at, command in enumerate(COMMANDS):
+        seconds = statistics.median(times[at] for times in rounds)
+        ratios = statistics.quantiles(times[at] / times[0] for times in rounds)
+        rows.append([f"`{command}`", f"{seconds:.2f}", "{1:.2f} ({0:.2f} to {2:.2f})".format(*ratios)])
+    print_table(["Command", "CPU seconds", "Over mitmdump"], rows)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,11 @@
+import contextlib
 import logging
+import os
 import secrets
+import sys
 import time
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NoReturn
 from urllib.parse import quote
 from urllib.request import getproxies_environment
 
@@ -64,9 +67,16 @@ def command(
         from npamp_guard.cli.app_secrets import with_secrets_held  # not above: a plain run needs none of it
 
         settings, to_run = with_secrets_held(settings, secret or (), to_run, paired=paired)
-    raise typer.Exit(
-        embedded.run_loop(_run(settings, to_run, config, paired, verbose, repeated_options(policy, config)))
-    )
+    flags = repeated_options(policy, config)
+    _exit_now(embedded.run_loop(_run(settings, to_run, config, paired, verbose, flags)))
+
+
+def _exit_now(status: int) -> NoReturn:
+    """Everything is closed, so the shell need not wait for Python to take 1,400 modules apart."""
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        with contextlib.suppress(OSError, ValueError):
+            stream.flush()
+    os._exit(status)
 
 
 def _for_one_run(settings: Settings, direct: bool) -> Settings:

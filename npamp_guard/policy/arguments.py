@@ -5,6 +5,7 @@ import re
 import shlex
 from typing import Any, NamedTuple
 
+from npamp_guard.core import lazy_re
 from npamp_guard.policy.argument_names import End, Holds, meaning_of
 from npamp_guard.policy.footprint import FileAccess, Footprint, Operation, Unreadable
 from npamp_guard.policy.known_tools import HTTP
@@ -14,12 +15,14 @@ from npamp_guard.policy.shell import trace_code, trace_command
 from npamp_guard.policy.tools import HTTP_METHOD_EFFECTS, VERB_OPERATIONS, Tool, words_of
 
 _READ, _WRITE = (Operation.READ,), (Operation.WRITE,)
-_HOST = re.compile(r"(//)?([^\s/@]+@)?(localhost|\[[\da-f:]+\]|[\w-]+(\.[\w-]+)+\.?)(:\d+)?([/?#]\S*)?", re.I)
-_PATCHED_FILE = re.compile(
+_HOST = lazy_re.compile(
+    r"(//)?([^\s/@]+@)?(localhost|\[[\da-f:]+\]|[\w-]+(\.[\w-]+)+\.?)(:\d+)?([/?#]\S*)?", re.I
+)
+_PATCHED_FILE = lazy_re.compile(
     r"^(?:\*\*\* (Add File|Update File|Delete File|Move to): |\+\+\+ (?:b/)?)([^\t\r\n]+)", re.M
 )
-_GIT_REMOTE = re.compile(r"git@([\w.-]+):/?(\S*)")
-_WRITING_MODE = re.compile(r"[wax][bt+]{0,2}|r[bt]?\+[bt]?")
+_GIT_REMOTE = lazy_re.compile(r"git@([\w.-]+):/?(\S*)")
+_WRITING_MODE = lazy_re.compile(r"[wax][bt+]{0,2}|r[bt]?\+[bt]?")
 _PROGRAMS = frozenset(("program", "executable", "binary"))
 _EDITED_TEXT = frozenset(("old", "new", "find", "search", "replace", "before", "after"))
 _PATHS = (Holds.PATH, Holds.DIRECTORY, Holds.PLACE)

@@ -5,13 +5,14 @@ from collections.abc import Iterable
 
 import re2
 
+from npamp_guard.core import lazy_re
 from npamp_guard.core.errors import InputError
 from npamp_guard.policy.document.values import Value
 from npamp_guard.policy.limits import MATCHER_BYTES, MAX_PATTERN_CHARS
 from npamp_guard.policy.problems import quoted
 
-_TOKENS = re.compile(r"/\*\*+(?=/|\Z)|\*\*+|\*|\?|[^*?/]+|/")
-_BRACES = re.compile(r"\{[^{},]*,[^{}]*\}")
+_TOKENS = lazy_re.compile(r"/\*\*+(?=/|\Z)|\*\*+|\*|\?|[^*?/]+|/")
+_BRACES = lazy_re.compile(r"\{[^{},]*,[^{}]*\}")
 _FILLER = "zq0zq"  # stands for what a wildcard matches, and is in nobody's pattern
 
 

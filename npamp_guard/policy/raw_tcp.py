@@ -2,6 +2,7 @@
 
 import re
 
+from npamp_guard.core import lazy_re
 from npamp_guard.core.calls import Call, Effect, EffectSource, Protocol
 from npamp_guard.policy.document.values import Value
 from npamp_guard.policy.globs import BadPattern
@@ -9,7 +10,7 @@ from npamp_guard.policy.problems import quoted
 from npamp_guard.policy.urls import UrlPatterns, parse_pattern
 
 SCHEME = "tcp://"
-_HOST_AND_PORT = re.compile(r"(?:tcp://)?(\[[^\]]+\]|[^\s:/@]+):([0-9]{1,5})", re.IGNORECASE)
+_HOST_AND_PORT = lazy_re.compile(r"(?:tcp://)?(\[[^\]]+\]|[^\s:/@]+):([0-9]{1,5})", re.IGNORECASE)
 _LOOPBACK_NAMES = ("localhost", "127.0.0.1", "[::1]")
 
 

@@ -1,7 +1,6 @@
 """Run the detectors over all the text in a call. What was scanned before is known by its digest."""
 
 import hashlib
-import re
 import threading
 import unicodedata
 from array import array
@@ -12,6 +11,7 @@ from urllib.parse import unquote_to_bytes
 import msgspec
 from cachetools import LRUCache
 
+from npamp_guard.core import lazy_re
 from npamp_guard.core.offload import GilYield
 from npamp_guard.policy import media
 from npamp_guard.policy.detectors import Detector, Finding, Search, compiled, replaced
@@ -27,10 +27,10 @@ A_KEY = "(a key)"  # the last step of a path, when the text is a member's name
 _DISGUISED = (
     r"%[0-9A-Fa-f]{2}|\d\+\d{4}\+|[\x{a0}\x{ad}\x{2007}-\x{2013}\x{202f}\x{2060}\x{feff}\x{ff0d}-\x{ff5a}]"
 )
-_INVISIBLE = re.compile("[\xad\u200b-\u200f\u2060\ufeff]")
-_DASH = re.compile("[\u2010-\u2013]")
+_INVISIBLE = lazy_re.compile("[\xad\u200b-\u200f\u2060\ufeff]")
+_DASH = lazy_re.compile("[\u2010-\u2013]")
 _NOT_TEXT = "\ufffd"  # stands for bytes that did not decode; runs under 6 between them are taken for noise
-_LEGIBLE = re.compile(f"[^{_NOT_TEXT}]{{6,}}")
+_LEGIBLE = lazy_re.compile(f"[^{_NOT_TEXT}]{{6,}}")
 _MARGIN_BYTES = 512  # decoded on each side of a disguise, and then up to the end of that line
 _LABEL_CHARS = 64
 _BATCH_CHARS = 4096  # short strings are scanned together, up to this much

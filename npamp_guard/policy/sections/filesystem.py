@@ -6,6 +6,7 @@ from collections.abc import Iterator, Set
 
 from msgspec import Struct
 
+from npamp_guard.core import lazy_re
 from npamp_guard.core.calls import Decision, Severity
 from npamp_guard.policy.document.outline import Heading, Section
 from npamp_guard.policy.document.values import Value, keys
@@ -25,8 +26,8 @@ _SLIPS = {  # legal in a file's name, but seldom meant
     r"\\": "separate directories with `/`",
     r"\[\w-\w": "the only wildcards are `*`, `**` and `?`",
 }
-_SEVERAL_PATTERNS = re.compile(r"[,;]\s*(\Z|~/|\.?/|\*\*/)|\s(~/|\*\*/)")
-_REMARK = re.compile(r"\s//(\s|\Z)|\*\*\s")
+_SEVERAL_PATTERNS = lazy_re.compile(r"[,;]\s*(\Z|~/|\.?/|\*\*/)|\s(~/|\*\*/)")
+_REMARK = lazy_re.compile(r"\s//(\s|\Z)|\*\*\s")
 
 
 class FileRule(Struct, frozen=True):

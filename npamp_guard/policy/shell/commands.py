@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable
 from itertools import takewhile
 
+from npamp_guard.core import lazy_re
 from npamp_guard.policy.footprint import Operation, Unreadable
 from npamp_guard.policy.limits import MAX_SHELL_DEPTH
 from npamp_guard.policy.paths import is_plainly_a_path
@@ -35,7 +36,7 @@ _BUILT_INS = {
     "set",
 }
 _SYSTEM_DIRECTORIES = ("/bin", "/usr/bin", "/usr/local/bin", "/sbin", "/usr/sbin")
-_INTERPRETER = re.compile(r"(python|pypy|node|deno|bun|perl|ruby|php|lua|pwsh|powershell)[\d.]*")
+_INTERPRETER = lazy_re.compile(r"(python|pypy|node|deno|bun|perl|ruby|php|lua|pwsh|powershell)[\d.]*")
 _OUTPUT_OPTIONS = {
     "-o",
     "-out",

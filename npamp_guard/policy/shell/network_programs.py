@@ -3,6 +3,7 @@
 import re
 from itertools import groupby, islice
 
+from npamp_guard.core import lazy_re
 from npamp_guard.policy.footprint import Unreadable
 from npamp_guard.policy.limits import MAX_ACCESSES
 from npamp_guard.policy.shell.file_programs import DELETE, HERE, READ, WRITE, Program, transfer
@@ -41,7 +42,7 @@ _WGET_TEXT = (
     "--method --post-data --body-data --header -U --user-agent --user --password --referer -t --tries "
     "-T --timeout -w --wait -l --level -A --accept -R --reject -e --execute -D --domains --limit-rate"
 )
-_REMOTE = re.compile(r"(?:[^/@:\s]+@)?([^/@:\s]+):(?!//)(.*)")
+_REMOTE = lazy_re.compile(r"(?:[^/@:\s]+@)?([^/@:\s]+):(?!//)(.*)")
 
 
 def _curl(scene: Scene, words: list[Word]) -> None:
