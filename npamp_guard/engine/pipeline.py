@@ -221,7 +221,8 @@ class Pipeline:
     async def _send(
         self, request: RequestState, outgoing: Request, permit: Permit, calls: list[SentCall]
     ) -> Response:
-        receipts = await self._vouch_to_peer(request, outgoing) if request.route.bridged else []
+        vouches = request.route.bridged and any(state.verdict.approver for state in request.calls)
+        receipts = await self._vouch_to_peer(request, outgoing) if vouches else []
         is_traced = not request.route.bridged and self._judge.exports_spans
         if is_traced and "traceparent" not in sigv4.signed_headers(outgoing):
             parent = (b"traceparent", permit.traceparent.encode())
@@ -250,8 +251,6 @@ class Pipeline:
 
     async def _vouch_to_peer(self, request: RequestState, outgoing: Request) -> list[str]:
         """An egress that shares this state need not ask a person again."""
-        if not any(state.verdict.approver for state in request.calls):
-            return []
         as_sent = request.parsed
         if outgoing is not request.delivery.request:
             as_sent = await request.reader.read(replace(request.delivery, request=outgoing))

@@ -31,6 +31,8 @@ async def rewrite(
         if first.verdict.withholds and (found := await withholding.find(first, first.call.content)):
             first.rewrites += dict.fromkeys(f"would withhold {secret.note}" for secret in found)
         return request
+    if parsed.prompt is None and len(states) == 1 and not first.policy.redacts:
+        return request
     # A signed request already has the reason: the reply carried it, in the refused call's arguments.
     prompt = None if parsed.prompt is None or sigv4.signs_body(request) else parsed.prompt
     if prompt is not None and (amended := await tool_calls.with_reasons(prompt, first.session)):

@@ -90,6 +90,11 @@ class Association(asyncio.Protocol):
     def counters(self) -> dict[str, int]:
         return asdict(self._connection.counters)
 
+    @property
+    def has_room(self) -> bool:
+        """Whether `drain` would return at once."""
+        return self._writable.is_set() and not self.closed
+
     def start(self, on_frame: Callable[[int, bytes], None], on_closed: Callable[[str], None]) -> None:
         """Frames that came earlier are delivered first. `on_closed` is called once, after the last frame.
 

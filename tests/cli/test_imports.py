@@ -23,7 +23,7 @@ def test_a_plain_run_loads_no_optional_part(lab):
     lab.cli("init")
     modules = imported(lab.cli("run", "--", "true", env=LISTING_IMPORTS).stderr)
     assert "mitmproxy" in modules
-    libraries = "cel httpx mcp opentelemetry prometheus_client redis rich starlette uvicorn"
+    libraries = "cel flask httpx ldap3 mcp opentelemetry prometheus_client redis rich starlette uvicorn"
     assert not modules & {*libraries.split(), "npamp_guard.console", "npamp_guard.rollout"}
 
 

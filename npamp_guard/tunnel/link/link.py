@@ -84,7 +84,8 @@ class Link:
         """Waits until the peer and the connection can take a message of this size. Raises `Refused`."""
         if self.room.must_ask(octets):
             await self.room.ask(exchange, octets)
-        await self.channel.drain()
+        if not self.channel.association.has_room:
+            await self.channel.drain()
 
     def accept_greeting(self, hello: Hello) -> None:
         if self.greeted or hello.window_bytes <= 0 or hello.body_bytes <= 0:
