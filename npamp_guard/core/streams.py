@@ -49,7 +49,7 @@ class Pipe:
         self._offset = 0  # into the first chunk
         self._reservations: list[Reservation] = []
         self._failure: Exception | None = None
-        self._changed = asyncio.Event()
+        self._changed: asyncio.Event | None = None  # a body that comes whole is never waited for
         self._room: asyncio.Event | None = None
         self.buffered = 0
         self.ended = False
@@ -58,7 +58,7 @@ class Pipe:
         if data and not self.ended:
             self._chunks.append(data)
             self.buffered += len(data)
-            self._changed.set()
+            self._wake_reader()
 
     def keep_until_read(self, reservation: Reservation) -> None:
         """`reservation` is for what has been fed."""
@@ -72,7 +72,7 @@ class Pipe:
         if not self.ended:
             self.ended = True
             self._failure = failure
-            self._changed.set()
+            self._wake_reader()
 
     async def room(self) -> None:
         """Wait while the reader is behind."""
@@ -89,6 +89,7 @@ class Pipe:
         if self._offset:
             await asyncio.sleep(0)
         while not self._chunks and not self.ended:
+            self._changed = self._changed or asyncio.Event()
             self._changed.clear()
             await self._changed.wait()
         if not self._chunks and self._failure is not None:
@@ -134,6 +135,10 @@ class Pipe:
         self.buffered = self._offset = 0
         while self._reservations:
             self._reservations.pop().release()
+
+    def _wake_reader(self) -> None:
+        if self._changed is not None:
+            self._changed.set()
 
     def _wake_feeder(self) -> None:
         if self._room is not None:

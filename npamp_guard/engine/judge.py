@@ -238,7 +238,8 @@ class Judge:
 
     def _stale(self, states: Sequence[CallState]) -> list[CallState]:
         """A call leaves under the policy that is in force then, and that may have changed while it waited."""
-        stale = [state for state in states if state.policy is not self.policy and state.enforced]
+        policy = self._policies.current
+        stale = [state for state in states if state.policy is not policy and state.enforced]
         return [] if stale and any(state.stops for state in states) else stale
 
     async def _decide_again(self, stale: Sequence[CallState]) -> None:

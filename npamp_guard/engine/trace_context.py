@@ -18,6 +18,8 @@ def trace_context_of(delivery: Delivery, facts: TraceFacts, cause: TraceParent |
     if delivery.traceparent and (peers := TraceParent.parse(delivery.traceparent, delivery.tracestate)):
         return TraceContext(peers, None, facts)
     headers = delivery.request.headers
+    if not (facts.traceparent or header(headers, b"traceparent")):
+        return TraceContext(cause, None, facts)
     candidates = [facts.traceparent and TraceParent.parse(facts.traceparent, facts.tracestate), cause]
     if in_header := header(headers, b"traceparent"):
         candidates.insert(1, TraceParent.parse(in_header, header(headers, b"tracestate")))

@@ -28,7 +28,9 @@ _ALL_BUT_THE_BODY = attrgetter(
     "uninspectable",
     "claimed",
     "unlabeled",
-    "user",
+    "user.id",
+    "user.issuer",
+    "user.token_problem",
 )
 _ALL_OF_A_VERDICT = attrgetter("decision", "effect", "rule", "reason", "remedy", "approver")
 

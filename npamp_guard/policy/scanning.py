@@ -146,10 +146,11 @@ class _Walk:
     def visit(self, value: Any, label: str, trail: _Trail) -> None:
         if isinstance(value, dict):
             for key, member in value.items():
-                is_text = isinstance(member, str)
-                if not is_text or len(key) > _LABEL_CHARS:  # else it is scanned as the label
+                if isinstance(member, str) and len(key) <= _LABEL_CHARS:  # the key is scanned as its label
+                    self._add(member, key, (trail, key))
+                else:
                     self._add(key, "", (trail, A_KEY))
-                (self._add if is_text else self.visit)(member, key[-_LABEL_CHARS:], (trail, key))
+                    self.visit(member, key[-_LABEL_CHARS:], (trail, key))
         elif isinstance(value, list):
             is_history = self._media_keys and trail is not None and trail[0] is None
             visited = self._visit_runs(value, label, trail) if is_history else 0

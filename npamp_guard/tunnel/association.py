@@ -21,6 +21,8 @@ from npamp_guard.tunnel.tls import TlsSession
 
 logger = logging.getLogger(__name__)
 
+_FRAMES_BETWEEN_LOOKS = 16  # at the clock, while frames are being delivered
+
 
 class AssociationClosed(Exception):
     """The message is the reason."""
@@ -213,11 +215,11 @@ class Association(asyncio.Protocol):
 
     def _deliver(self, on_frame: Callable[[int, bytes], None], frames: list[tuple[int, bytes]]) -> None:
         try:
-            for frame_type, plaintext in frames:
+            for count, (frame_type, plaintext) in enumerate(frames):
                 on_frame(frame_type, plaintext)
                 if self._on_frame is None:
                     return
-                if self._keepalive is not None:
+                if not count % _FRAMES_BETWEEN_LOOKS and self._keepalive is not None:
                     self._keepalive.probe_if_late()
         except ProtocolError as error:
             self._connection.fail(error)

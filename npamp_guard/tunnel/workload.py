@@ -17,6 +17,7 @@ class Workload:
         self.limits = limits
         self.requests = requests  # for what the peer sends
         self.replies = replies  # for what is put together to send to it
+        self._loop = asyncio.get_running_loop()
         self._tasks: dict[Hashable, asyncio.Task[None]] = {}
 
     def __len__(self) -> int:
@@ -44,7 +45,7 @@ class Workload:
             if self._tasks.get(key) is task:
                 del self._tasks[key]
 
-        task = self._tasks[key] = asyncio.create_task(work)
+        task = self._tasks[key] = asyncio.Task(work, loop=self._loop, eager_start=True)
         task.add_done_callback(finished)
         return task
 

@@ -14,15 +14,17 @@ class Allowance:
         self._link = link
         self._exchange = exchange
         self._left = link.theirs.window_bytes
-        self._granted = asyncio.Event()
+        self._granted: asyncio.Event | None = None  # most exchanges never wait for credit
 
     def grant(self, octets: int) -> None:
         self._left += octets
-        self._granted.set()
+        if self._granted is not None:
+            self._granted.set()
 
     async def spend(self, octets: int, overhead: int = 0) -> None:
         """Also waits for the connection, since a peer may grant credit and yet read nothing."""
         while self._left <= 0:
+            self._granted = self._granted or asyncio.Event()
             self._granted.clear()
             await self._granted.wait()
         self._left -= octets + overhead

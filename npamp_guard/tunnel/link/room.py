@@ -62,6 +62,8 @@ class Room:
 
     def forget(self, exchange: bytes) -> None:
         """The exchange is over."""
+        if not (self._promises or self._questions):
+            return
         if reservation := self._withdraw(exchange):
             reservation.release()
         self._answer(exchange, True)
