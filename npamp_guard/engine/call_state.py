@@ -50,7 +50,7 @@ class CallState(Struct, eq=False):
 
     @property
     def stops(self) -> bool:
-        return self.enforced and self.verdict.decision is not Decision.ALLOW
+        return self.enforced and not self.verdict.allowed
 
     @property
     def is_denied(self) -> bool:
@@ -58,7 +58,7 @@ class CallState(Struct, eq=False):
 
     @property
     def needs_approval(self) -> bool:
-        return self.enforced and self.verdict.decision is Decision.REQUIRE_APPROVAL
+        return self.stops and not self.is_denied
 
     @property
     def fingerprint(self) -> str:

@@ -17,7 +17,7 @@ _BLOCKING = frozenset({ActionKind.BLOCK, ActionKind.TERMINATE})
 
 
 def can_block(plan: IncidentPlan) -> bool:
-    return bool(plan.actions) and any(action.kind in _BLOCKING for action in plan.actions)
+    return any(action.kind in _BLOCKING for action in plan.actions)
 
 
 class Incidents:

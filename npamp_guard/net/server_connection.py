@@ -45,9 +45,7 @@ class Answer(ResponseParser):
     @property
     def idle_seconds(self) -> float:
         """How long its connection may wait for another request: well short of what the server allows."""
-        if (options := header(self.headers, b"keep-alive")) and (
-            found := _KEEP_ALIVE_TIMEOUT.search(options)
-        ):
+        if found := _KEEP_ALIVE_TIMEOUT.search(header(self.headers, b"keep-alive")):
             return min(POOL_IDLE_SECONDS, max(float(found[1]) - 1, float(found[1]) / 2))
         return POOL_IDLE_SECONDS
 

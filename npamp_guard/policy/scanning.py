@@ -253,7 +253,7 @@ def _hit(data: bytes, finding: Finding) -> Hit:
 def _run_key(messages: list[Any], path: Path) -> bytes | None:
     """Shorter than the key of a batch, so never the same as one.
 
-    It is a GMAC, at five times the speed of SHA-256. Nobody can aim for a collision, as neither its key nor
+    It is a GMAC, at four times the speed of SHA-256. Nobody can aim for a collision, as neither its key nor
     any result leaves the process. For the same reason, the nonce may repeat.
     """
     try:

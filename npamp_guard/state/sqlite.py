@@ -66,19 +66,13 @@ class SqliteStore:
         if time.monotonic() > self._look_again_at or self._restoring is not None:
             await self._keep_in_place()
             self._look_again_at = time.monotonic() + _UNCHECKED_SECONDS
-        try:
-            return work()
-        except sqlite3.Error as error:
-            return await self._retry(work, error)
+        return await self._run(work)
 
     async def _run[T](self, work: Callable[[], T]) -> T:
         try:
             return work()
         except sqlite3.Error as error:
-            return await self._retry(work, error)
-
-    async def _retry[T](self, work: Callable[[], T], failure: sqlite3.Error) -> T:
-        self._raise_unless_locked(failure)
+            self._raise_unless_locked(error)
         deadline = time.monotonic() + LOCKED_SECONDS
         async with self._retrying:  # one waiter polls, and the others queue behind it
             while True:

@@ -23,5 +23,5 @@ def hides_a_call(body: bytes) -> bool:
 
 def declares_foreign_charset(headers: Headers) -> bool:
     """Under UTF-7 or EBCDIC, a server that honours the declaration reads other text than we do."""
-    declared = header(headers, b"content-type").lower()
-    return "charset" in declared and not all(map(_ASCII_SUPERSETS.fullmatch, _CHARSET.findall(declared)))
+    charsets = _CHARSET.findall(header(headers, b"content-type").lower())
+    return not all(map(_ASCII_SUPERSETS.fullmatch, charsets))

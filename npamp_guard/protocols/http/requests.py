@@ -78,7 +78,7 @@ def require_well_formed(request: Request) -> None:
         raise Ambiguous("the method is not one that can be forwarded")
     if not _TARGET.fullmatch(request.target):
         raise Ambiguous("the request target is not a clean path")
-    if ("." in request.target or "%" in request.target) and _DOT_SEGMENT.search(unquote(request.path)):
+    if _DOT_SEGMENT.search(unquote(request.path)):
         raise Ambiguous("the path has a `.` or `..` segment, which servers resolve differently")
     fields = by_name(request.headers)
     if b"" in fields or not _NAMES.fullmatch(b"".join(fields)) or _BREAK.search("".join(fields.values())):

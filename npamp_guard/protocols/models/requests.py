@@ -62,7 +62,7 @@ def nested_objects(value: Any) -> Iterator[dict[str, Any]]:
 def hosted_urls(document: Any) -> tuple[str, ...]:
     """Where an OpenAI server is told to go: hosted MCP servers, and Azure's data sources."""
     urls, level = [], [document]
-    while level:  # a level at a time, which takes a long history a third of the time of `nested_objects`
+    while level:  # a level at a time, which on a long history is quicker than `nested_objects`
         members = [pair for each in level if type(each) is dict for pair in each.items()]
         urls += [
             url
