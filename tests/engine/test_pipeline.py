@@ -211,3 +211,33 @@ async def test_a_log_that_stays_locked_refuses_the_call_and_then_recovers(guard,
         assert "guard.audit" in json.dumps(await g.app_sends(call("read")))
         assert g.server.heard == [] and not g.services.evidence.healthy
     assert await g.app_sends(call("read")) == result(content=[]) and g.services.evidence.healthy
+
+
+@pytest.mark.parametrize(
+    "headers",
+    [
+        ((b"Host", b"127.0.0.1:9"), (b"host", b"127.0.0.1:9")),
+        ((b"Host", b"elsewhere.test:9"),),
+        ((b"Host", b""),),
+        ((b"", b"a"),),
+        ((b"a b", b"c"),),
+        ((b"a", b"b"), (b"A", b"c\r\nd: e")),
+        ((b"X-HTTP-Method", b"POST"), (b"x-http-method", b"DELETE")),
+    ],
+)
+async def test_a_head_that_a_server_could_read_otherwise_is_never_sent(guard, headers):
+    g = await guard(ALLOW_ALL)
+    assert (await g.request(rpc("ping"), headers=headers)).status == 400
+    assert g.server.heard == []
+    await g.request(rpc("ping"), headers=((b"Host", b"127.0.0.1:9"), (b"a", b"b"), (b"a", b"c")))
+    assert g.server.methods == ["ping"]
+
+
+async def test_a_fault_in_the_scanner_stops_that_call_alone(guard, monkeypatch):
+    g = await guard(DEFAULT + "## Data Boundaries\n\negressDeny: [credentials]\n")
+    turn = {"model": "m", "messages": [{"role": "user", "content": "hi"}] * 6}
+    monkeypatch.setattr("npamp_guard.policy.scanning._run_key", lambda *_: 1 / 0)
+    await g.request(turn, "/v1/chat/completions")
+    assert g.server.heard == [] and g.last_decision()["rule"] == "guard.fault"
+    await g.request(rpc("ping"))
+    assert g.server.methods == ["ping"]
