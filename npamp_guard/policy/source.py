@@ -1,8 +1,10 @@
 """Find a policy's file, load it, and follow it as it changes."""
 
 import logging
+import os
 import posixpath
 import re
+import stat
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Literal
@@ -10,7 +12,7 @@ from typing import Literal
 from msgspec import Struct
 
 from npamp_guard.core.errors import InputError
-from npamp_guard.policy.files import PolicyFiles, read_contents
+from npamp_guard.policy.files import Contents, PolicyFiles, read_contents
 from npamp_guard.policy.globs import BadPattern
 from npamp_guard.policy.paths import Anchors
 from npamp_guard.policy.policy import Policy
@@ -83,10 +85,20 @@ class PolicyFile:
         self._handled = self._latest = files.read
 
     def refresh(self) -> bool:
-        """Whether `current` changed. An edit must be seen twice, so that half a saved file is never taken."""
-        previous, self._latest = self._latest, {path: read_contents(path) for path in self._handled}
-        if self._latest == self._handled or self._latest != previous:
-            return False
+        """Whether `current` changed."""
+        return self.is_edited() and self.take_edit()
+
+    def is_edited(self) -> bool:
+        """An edit must be seen twice, so that half a saved file is never taken."""
+        previous, self._latest = self._latest, {path: self._read_again(path) for path in self._handled}
+        return self._latest != self._handled and self._latest == previous
+
+    def _read_again(self, path: Path) -> Contents:
+        """A pipe, as `--policy <(…)` gives, can be read only once."""
+        return self._handled[path] if _is_pipe(path) else read_contents(path)
+
+    def take_edit(self) -> bool:
+        """Compiles what `is_edited` saw, and says whether that is now in force."""
         files = PolicyFiles(self._latest)
         try:  # any other failure, such as a lack of memory or descriptors, leaves the edit to be tried again
             self.current = _compile(self.path, files, self._anchors)
@@ -98,6 +110,13 @@ class PolicyFile:
         for notice in self.current.warnings:
             log.log(logging.INFO if notice.concern is Concern.NOTE else logging.WARNING, "%s", notice)
         return True
+
+
+def _is_pipe(path: Path) -> bool:
+    try:
+        return stat.S_ISFIFO(os.stat(path).st_mode)
+    except OSError:
+        return False
 
 
 def anchors_for(home: str | None, cwd: str | None) -> Anchors:

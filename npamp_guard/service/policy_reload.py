@@ -34,7 +34,7 @@ class PolicyReload:
         try:
             while self._looks_due:
                 self._looks_due -= 1
-                if await in_background(self._policies.refresh):
+                if self._policies.is_edited() and await in_background(self._policies.take_edit):
                     self._evidence.note("policy_reloaded", policy=self._policies.current.digest)
                     log.info("Reloaded the policy %s", self._policies.path)
         except Exception:

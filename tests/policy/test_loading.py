@@ -1,7 +1,9 @@
 """A mistake is an error with its line, or a warning; never a rule that silently does nothing."""
 
 import contextlib
+import os
 import random
+import threading
 
 import pytest
 
@@ -107,6 +109,15 @@ def test_an_edit_is_taken_up_and_a_broken_one_keeps_the_last_good_policy(tmp_pat
     assert after(path.unlink) == [False, True]
     assert caplog.text.count("NOT RELOADED") == 2
     assert after(lambda: path.write_text(HEAD + "## Tools\nallow: [a]\n")) == [True, False]
+
+
+def test_a_policy_from_a_pipe_is_not_read_again(tmp_path, asked, caplog):
+    os.mkfifo(path := tmp_path / "pipe")
+    threading.Thread(target=path.write_text, args=[HEAD + "## Tools\nallow: [a]\n"]).start()
+    followed = PolicyFile(path)
+    assert [followed.refresh(), followed.refresh()] == [False, False]
+    assert followed.current.decide(asked("a")).decision is Decision.ALLOW
+    assert "NOT RELOADED" not in caplog.text
 
 
 def test_the_policy_is_found_as_the_adapter_finds_it(tmp_path):
