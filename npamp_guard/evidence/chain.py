@@ -7,10 +7,11 @@ from collections.abc import Iterable
 from functools import lru_cache
 from hashlib import sha256
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
+from msgspec import Struct
 from pydantic_core import from_json, to_json
 
 from npamp_guard.core.errors import InputError
@@ -31,7 +32,7 @@ type Record = dict[str, Any]
 type Entry = bytes  # a record that has no place in the chain yet: all of it but `v`, `seq` and `hash`
 
 
-class Head(NamedTuple):
+class Head(Struct, frozen=True, order=True):
     """A record's place in the chain."""
 
     seq: int
@@ -59,7 +60,7 @@ def _second(seconds: int) -> bytes:
 
 def seal(entries: Iterable[Entry], after: Head) -> tuple[list[bytes], Head]:
     """The lines for `entries`, and the chain's head after them."""
-    seq, digest = after
+    seq, digest = after.seq, after.hash
     lines = []
     for each in entries:
         seq += 1

@@ -2,7 +2,9 @@
 
 import re
 from random import getrandbits
-from typing import NamedTuple, Self
+from typing import Self
+
+from msgspec import Struct
 
 from npamp_guard.evidence.limits import TRACESTATE_CHARS
 
@@ -15,7 +17,7 @@ _TRACEPARENT = re.compile(
 )
 
 
-class TraceParent(NamedTuple):
+class TraceParent(Struct, frozen=True):
     trace_id: str
     span_id: str
     flags: int = SAMPLED

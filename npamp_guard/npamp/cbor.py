@@ -4,7 +4,6 @@ Values are integers, byte and text strings, booleans, None, lists and dicts; key
 """
 
 import io
-from collections.abc import Iterator, Mapping
 from typing import Any
 
 import cbor2
@@ -77,17 +76,11 @@ def _rank(key: object) -> tuple[int, int, bytes]:
     raise Malformed("a CBOR key must be an integer or a string")
 
 
-class _NoTags(Mapping[int, Any]):
+class _NoTags(dict[int, Any]):
     """Stops cbor2 at a tag, before it compiles a pattern or follows a reference on the peer's behalf."""
 
-    def __getitem__(self, tag: int) -> Any:
+    def __missing__(self, tag: int) -> Any:
         raise cbor2.CBORDecodeError(f"tag {tag}")
-
-    def __iter__(self) -> Iterator[int]:
-        return iter(())
-
-    def __len__(self) -> int:
-        return 0
 
 
 _NO_TAGS = _NoTags()

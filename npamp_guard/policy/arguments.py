@@ -3,9 +3,12 @@
 import json
 import re
 import shlex
-from typing import Any, NamedTuple
+from typing import Any
+
+from msgspec import Struct
 
 from npamp_guard.core import lazy_re
+from npamp_guard.core.copying import replace
 from npamp_guard.policy.argument_names import End, Holds, meaning_of
 from npamp_guard.policy.footprint import FileAccess, Footprint, Operation, Unreadable
 from npamp_guard.policy.known_tools import HTTP
@@ -29,7 +32,7 @@ _PATHS = (Holds.PATH, Holds.DIRECTORY, Holds.PLACE)
 _CONTEXT = frozenset((Holds.METHOD, Holds.DIRECTORY, Holds.WORKING_DIRECTORY, Holds.ACTION, Holds.COMMAND))
 
 
-class _Context(NamedTuple):
+class _Context(Struct, frozen=True):
     """What an argument's neighbours and parents say about it."""
 
     methods: tuple[str, ...] = ()
@@ -89,7 +92,7 @@ class _Tracer:
                 )
                 value += " " + (argv if isinstance(argv, str) else shlex.join(map(str, argv)))
             anchors_others = holds in (Holds.DIRECTORY, Holds.WORKING_DIRECTORY)
-            own = context._replace(directory=around.directory) if anchors_others else context
+            own = replace(context, directory=around.directory) if anchors_others else context
             self.value(name, holds, end, value, own)
 
     def _edits_in_place(self, meanings: list[tuple[str, Holds, End, Any]]) -> bool:
@@ -100,7 +103,8 @@ class _Tracer:
         self, meanings: list[tuple[str, Holds, End, Any]], around: _Context, in_payload: bool
     ) -> _Context:
         methods: tuple[str, ...] = ()
-        _, directory, actions, has_source, _, depth = _deeper(around)
+        directory, actions, has_source = around.directory, around.actions, around.has_source
+        depth = _deeper(around).depth
         for name, holds, end, value in meanings:
             if isinstance(value, str):
                 has_source = has_source or end is End.SOURCE
@@ -293,7 +297,7 @@ class _Tracer:
 def _deeper(context: _Context) -> _Context:
     if context.depth >= MAX_ARGUMENT_DEPTH:
         raise Unreadable(f"its arguments are nested more than {MAX_ARGUMENT_DEPTH} deep")
-    return _Context(*context[:-1], context.depth + 1)
+    return replace(context, depth=context.depth + 1)
 
 
 def _json_in(text: str) -> Any:

@@ -68,7 +68,8 @@ def test_a_held_call_has_two_decisions_and_one_outcome(opened):
     _, asked, answered, outcome = lines_in(evidence.path)
     assert (asked["decision"], asked["trace_id"], asked["parent_span_id"]) == (
         "require_approval",
-        *PARENT[:2],
+        PARENT.trace_id,
+        PARENT.span_id,
     )
     assert (answered["held"], answered["approver"], answered["rewrites"]) == (
         True,

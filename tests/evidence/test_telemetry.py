@@ -62,7 +62,8 @@ def test_an_mcp_span_follows_the_conventions_and_matches_its_records(collector, 
         "CLIENT",
         True,
     )
-    assert (span.trace_id, span.span_id) == (record["trace_id"], record["span_id"]) == recorder.context[:2]
+    assert (span.trace_id, span.span_id) == (record["trace_id"], record["span_id"])
+    assert (span.trace_id, span.span_id) == (recorder.context.trace_id, recorder.context.span_id)
     assert (span.trace_id, span.parent_id, span.links) == (PARENT.trace_id, PARENT.span_id, [link.span_id])
     assert (
         span.attributes.items()
@@ -162,7 +163,7 @@ def test_a_run_is_one_trace_under_the_guards_own_name(collector, opened, monkeyp
 
 def test_an_unsampled_call_is_audited_but_not_exported(collector, opened):
     evidence = opened()
-    recorder = record_call(evidence, parent=PARENT._replace(flags=0))
+    recorder = record_call(evidence, parent=replace(PARENT, flags=0))
     evidence.close()
     assert collector.spans() == [] and recorder.context.traceparent.endswith("-00")
     assert records_in(evidence.path, "decision")[0]["trace_id"] == PARENT.trace_id
@@ -172,7 +173,7 @@ def test_content_is_exported_on_request_and_masked(collector, opened):
     evidence = opened(record={"content": True})
     call = tool_call(arguments={"text": f"hello {SECRET}"}, url="http://u:hunter2@h/?key=hunter2")
     record_call(
-        evidence, call, result={"text": f"done {SECRET}"}, parent=PARENT._replace(tracestate=f"a={SECRET}")
+        evidence, call, result={"text": f"done {SECRET}"}, parent=replace(PARENT, tracestate=f"a={SECRET}")
     )
     record_call(evidence, tool_call(None, {"uri": "db://u:hunter2@h"}, method="resources/read"), error=SECRET)
     evidence.close()

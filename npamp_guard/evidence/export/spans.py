@@ -19,6 +19,7 @@ from opentelemetry.sdk.trace import SpanLimits, TracerProvider, sampling
 from pydantic_core import from_json, to_json
 
 from npamp_guard.core.calls import Call, Origin, Side, TraceFacts
+from npamp_guard.core.copying import replace
 from npamp_guard.evidence import conventions, limits
 from npamp_guard.evidence.chain import Record
 from npamp_guard.evidence.context import SAMPLED, TraceParent, child_of
@@ -95,7 +96,7 @@ class Tracer:
             remote = trace.SpanContext(*ids, is_remote=True, trace_flags=trace.TraceFlags(parent.flags))
             context = trace.set_span_in_context(trace.NonRecordingSpan(remote), context)
         sampled = self._sampler.should_sample(context, int(child.trace_id, 16), NAME).decision.is_sampled()
-        return child._replace(flags=child.flags & ~SAMPLED | sampled)
+        return replace(child, flags=child.flags & ~SAMPLED | sampled)
 
 
 class SpanEncoder:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
-from typing import NamedTuple
 
 from msgspec import Struct
 
@@ -31,7 +30,7 @@ _CAPABILITY, _LOCAL, _ALIAS = "\x03", "\x04", "\x05"  # marks that no wildcard m
 _IN_NAME = r"[^\x03-\x05]"
 
 
-class Facts(NamedTuple):
+class Facts(Struct, frozen=True):
     """All of a call that `match` can see."""
 
     protocol: str

@@ -3,6 +3,7 @@
 import itertools
 
 from npamp_guard.core.batching import next_stage
+from npamp_guard.core.copying import replace
 from npamp_guard.core.errors import CutShort, NotDelivered, Refused, TransportFailure, as_failure
 from npamp_guard.core.memory import Pool
 from npamp_guard.core.messages import Delivery, Hop, Request, Response, Socket, media_type
@@ -107,7 +108,7 @@ class Answer:
             fits_class = response.status < 600  # any other status travels on the link alone
             if fits_class and is_small(response) and (whole := await body.whole(self._limit)) is not None:
                 await self._link.make_room(self._exchange, len(whole))
-                self._link.send(head._replace(final=True), [reply.whole(whole)])
+                self._link.send(replace(head, final=True), [reply.whole(whole)])
             else:
                 self._link.send(head, reply.head() if fits_class else [])
                 await self._relay_chunks(reply, body, request if content == EVENT_STREAM else None)
@@ -167,7 +168,7 @@ class Answer:
         frame = self._reply_frame(rpc.parse(whole)) if whole else None
         if frame is not None or whole == b"":
             await self._link.make_room(self._exchange, len(whole or b""))
-            self._link.send(Head(head.exchange, head.status, head.fields, True), [frame] if frame else [])
+            self._link.send(replace(head, final=True), [frame] if frame else [])
             return
         del whole
         self._link.send(head)

@@ -1,7 +1,9 @@
 """The link's messages. Each is a CBOR array: its type, how many frames it describes, then its fields."""
 
 import typing
-from typing import NamedTuple
+
+from msgspec import Struct
+from msgspec.structs import astuple
 
 from npamp_guard.npamp import cbor
 from npamp_guard.npamp.errors import Malformed
@@ -10,13 +12,13 @@ from npamp_guard.tunnel.limits import MAX_DESCRIBED_FRAMES
 VERSION = 1
 
 
-class Hello(NamedTuple):
+class Hello(Struct, frozen=True):
     version: int
     window_bytes: int  # the credit that each stream toward the sender starts with
     body_bytes: int  # the largest body, event or WebSocket message that the sender takes
 
 
-class Open(NamedTuple):
+class Open(Struct, frozen=True):
     exchange: bytes
     method: str
     scheme: str
@@ -30,32 +32,32 @@ class Open(NamedTuple):
     tracestate: str
 
 
-class Head(NamedTuple):
+class Head(Struct, frozen=True):
     exchange: bytes
     status: int
     fields: bytes
     final: bool
 
 
-class Body(NamedTuple):
+class Body(Struct, frozen=True):
     exchange: bytes
     framing: list[bytes]  # what goes before, between and after the lines of the described frames
 
 
-class End(NamedTuple):
+class End(Struct, frozen=True):
     exchange: bytes
 
 
-class Credit(NamedTuple):
+class Credit(Struct, frozen=True):
     exchange: bytes
     octets: int
 
 
-class Cancel(NamedTuple):
+class Cancel(Struct, frozen=True):
     exchange: bytes
 
 
-class Refusal(NamedTuple):
+class Refusal(Struct, frozen=True):
     exchange: bytes
     effect: int
     severity: int
@@ -65,32 +67,32 @@ class Refusal(NamedTuple):
     approver: str
 
 
-class Failure(NamedTuple):
+class Failure(Struct, frozen=True):
     exchange: bytes
     may_have_run: bool
     text: str
 
 
-class Close(NamedTuple):
+class Close(Struct, frozen=True):
     exchange: bytes
     code: int
     reason: str
 
 
-class Overflow(NamedTuple):
+class Overflow(Struct, frozen=True):
     octets: bytes  # more of the next standard frame's message
 
 
-class Draining(NamedTuple):
+class Draining(Struct, frozen=True):
     reason: str
 
 
-class Reserve(NamedTuple):
+class Reserve(Struct, frozen=True):
     exchange: bytes
     octets: int
 
 
-class Reserved(NamedTuple):
+class Reserved(Struct, frozen=True):
     exchange: bytes
     granted: bool
 
@@ -121,7 +123,7 @@ class OtherVersion(Malformed):
 
 
 def encode(message: Message, frames: int = 0) -> bytes:
-    return cbor.encode([_CODES[type(message)], frames, *message], is_flat=True)
+    return cbor.encode([_CODES[type(message)], frames, *astuple(message)], is_flat=True)
 
 
 def decode(data: bytes) -> tuple[Message, int]:
