@@ -89,7 +89,7 @@ class Connection:
         self._key_update_frames = key_update_frames
         self._key_update_octets = key_update_octets
         self._waiting: deque[tuple[int, bytes]] = deque()
-        self._outgoing: list[bytes] = []
+        self._outgoing: deque[bytes | memoryview] = deque()
         self._unacknowledged: Counter[tuple[int, int]] = Counter()  # a re-KEM lets epochs repeat
 
     # Sending
@@ -144,10 +144,20 @@ class Connection:
             self._sending.forget()
             self._receiving.forget()
 
-    def data_to_send(self) -> bytes:
-        data = b"".join(self._outgoing)
-        self._outgoing.clear()
-        self.unsent = 0
+    def data_to_send(self, limit: int | None = None) -> bytes:
+        """All that waits, or its first `limit` octets."""
+        waiting = self._outgoing
+        if limit is None or self.unsent <= limit:
+            data = b"".join(waiting)
+            waiting.clear()
+        else:
+            parts = []
+            while len(waiting[0]) <= limit:
+                parts.append(waiting.popleft())
+                limit -= len(parts[-1])
+            split = memoryview(waiting[0])
+            data, waiting[0] = b"".join([*parts, split[:limit]]), split[limit:]
+        self.unsent -= len(data)
         return data
 
     def _send_on(self, channel: int, frame_type: int, plaintext: bytes = b"") -> None:
@@ -189,7 +199,7 @@ class Connection:
         return False
 
     def _seal(self, channel: int, frame_type: int, plaintext: bytes) -> None:
-        self._outgoing.append(self._sending.keys[channel].seal(frame_type, plaintext))
+        self._outgoing += self._sending.keys[channel].seal_in_parts(frame_type, plaintext)
         self.unsent += len(plaintext) + _OVERHEAD
         self.counters.frames_sent += 1
 

@@ -26,6 +26,7 @@ _PREFIX = struct.Struct(">4sBHHQI")  # what the CRC and the AEAD tag cover
 _SUFFIX = struct.Struct(">I11x")
 _HEADER = struct.Struct(f">{_PREFIX.size}sI11s")
 _RESERVED = bytes(11)
+_LARGE_FRAME = 1 << 19
 
 
 class FrameType(IntEnum):
@@ -99,6 +100,10 @@ class FrameReader:
             raise BrokenFraming(f"a frame of {end} octets is over the limit of {limit}")
         if len(buffer) < end:
             return None
-        payload = buffer[HEADER_SIZE:end]
-        del buffer[:end]
+        if end < _LARGE_FRAME:
+            payload = buffer[HEADER_SIZE:end]
+            del buffer[:end]
+        else:  # it keeps the buffer, and only what follows it is copied
+            payload, self._buffer = buffer, buffer[end:]
+            del payload[end:], payload[:HEADER_SIZE]
         return Frame(bits & 0xF, frame_type, channel, sequence, prefix, payload)

@@ -36,8 +36,12 @@ class TrafficKey:
 
     def seal(self, frame_type: int, plaintext: bytes) -> bytes:
         """A whole frame."""
+        return b"".join(self.seal_in_parts(frame_type, plaintext))
+
+    def seal_in_parts(self, frame_type: int, plaintext: bytes) -> tuple[bytes, bytes]:
+        """Its header and its payload, which may be too large to copy for nothing."""
         prefix = prefix_for(SEALED, frame_type, self.channel, self.sequence, len(plaintext) + TAG_SIZE)
-        return assemble(prefix, self.encrypt(prefix, plaintext))
+        return assemble(prefix, b""), self.encrypt(prefix, plaintext)
 
     def open(self, frame: Frame) -> bytes | None:
         """None, with nothing changed, unless this is the next frame and its tag is right."""

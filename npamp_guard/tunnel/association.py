@@ -72,7 +72,6 @@ class Association(asyncio.Protocol):
         self._early_octets = 0
 
         self._flush_due = False
-        self._sealed = memoryview(b"")  # the rest of a large write, which goes out a piece in each turn
         self._socket_full = False
         self._answered_when_full = 0
         self._writable = asyncio.Event()
@@ -248,27 +247,22 @@ class Association(asyncio.Protocol):
         connection = self._connection
         if self._hung_up or self._transport.is_closing():
             return
-        if connection.unsent or self._sealed:
+        if connection.unsent:
             self._write(at_once=self.closed or connection.state is State.CLOSED)
         if connection.state is State.CLOSED:
             self._hang_up()
-        elif self.closed or not (self._socket_full or connection.held or self._sealed):
+        elif self.closed or not (self._socket_full or connection.held or connection.unsent):
             self._writable.set()
         elif not self._give_up_if_unread():
             self._writable.clear()
 
     def _write(self, *, at_once: bool) -> None:
-        data: bytes | memoryview
-        if at_once:
-            data = bytes(self._sealed) + self._connection.data_to_send()
-            self._sealed = memoryview(b"")
-        elif self._sealed and self._socket_full:
+        """A large backlog goes out a piece in each turn, as the socket takes it."""
+        connection = self._connection
+        if self._socket_full and connection.unsent > PIECE_BYTES and not at_once:
             return
-        elif not self._sealed and self._connection.unsent <= PIECE_BYTES:
-            data = self._connection.data_to_send()
-        else:
-            sealed = self._sealed or memoryview(self._connection.data_to_send())
-            data, self._sealed = sealed[:PIECE_BYTES], sealed[PIECE_BYTES:] or memoryview(b"")
+        data = connection.data_to_send(None if at_once else PIECE_BYTES)
+        if connection.unsent:
             self._flush_soon()
         if self._keepalive is not None:
             self._keepalive.spoke = True
@@ -280,9 +274,7 @@ class Association(asyncio.Protocol):
 
     def _give_up_if_unread(self) -> bool:
         connection = self._connection
-        backlog = (
-            connection.held + connection.unsent + len(self._sealed) + self._transport.get_write_buffer_size()
-        )
+        backlog = connection.held + connection.unsent + self._transport.get_write_buffer_size()
         answers = connection.answered - self._answered_when_full if self._socket_full else 0
         if backlog > limits.MAX_BACKLOG or answers > limits.MAX_UNREAD_ANSWERS:
             self._abort("the peer is not reading what it is sent")

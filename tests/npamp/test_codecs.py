@@ -45,6 +45,16 @@ def test_frames_are_found_however_the_stream_is_cut(sent, step):
     assert found == sent
 
 
+@pytest.mark.parametrize("step", [70_001, 1 << 23])
+def test_large_frames_keep_their_payloads_while_more_arrives(step):
+    sent = [(2, 0x100, 0xD, number, bytes([number]) * size) for number, size in enumerate([1 << 20, 9] * 2)]
+    data, reader, found = b"".join(wire(*frame) for frame in sent), FrameReader(), []
+    for start in range(0, len(data), step):
+        reader.feed(data[start : start + step])
+        found += iter(reader.take, None)
+    assert [(*astuple(frame)[:4], frame.payload) for frame in found] == sent
+
+
 def test_any_flipped_bit_of_a_header_is_refused():
     header = int.from_bytes(wire(2, 0x100, 0xD, 7, b""))
     for bit in range(frames.HEADER_SIZE * 8):

@@ -286,6 +286,18 @@ def test_frames_are_queued_all_or_none():
 
 
 @quick
+@given(st.lists(st.binary(max_size=200), max_size=5), st.integers(1, 300))
+def test_what_is_sent_can_be_taken_in_pieces_of_any_size(payloads, limit):
+    client, server = (
+        Connection(established(role), flow_control=False) for role in (Role.CLIENT, Role.SERVER)
+    )
+    client.send(*(sent := [(REQUEST, payload) for payload in payloads]))
+    pieces = list(iter(lambda: client.data_to_send(limit), b""))
+    assert all(len(piece) == limit for piece in pieces[:-1]) and client.unsent == 0
+    assert [frame for piece in pieces for frame in server.receive(piece)] == sent
+
+
+@quick
 @given(st.lists(st.tuples(st.sampled_from(Role), st.sampled_from(["send", "update", "probe", "carry"]))))
 def test_any_interleaving_delivers_everything_in_order(steps):
     sides = {role: Connection(established(role), flow_control=True, key_update_frames=1) for role in Role}
