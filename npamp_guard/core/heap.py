@@ -4,7 +4,8 @@ import asyncio
 import ctypes
 import gc
 
-OWN_MAPPING_BYTES = 2 << 20  # a block of this size is mapped by itself, and so returned when it is freed
+OWN_MAPPING_BYTES = 2 << 20  # under load, such a block is mapped by itself, and so returned when it is freed
+MAX_KEPT_BYTES = 64 << 20  # of freed memory, for the next large body
 RECLAIM_BYTES = 8 << 20  # freed since the last time, before it is worth looking for more to return
 QUIET_SECONDS = 3.0
 DEFERRING_BYTES = 32 << 20  # of parsed forms
@@ -18,10 +19,21 @@ _IS_GLIBC = hasattr(_libc, "malloc_trim")
 
 def tune_allocator() -> None:
     """Left alone, glibc learns to keep freed blocks of up to 32 MiB, in a heap for each thread."""
+    _keep_freed(0)
     if _IS_GLIBC:
-        _libc.mallopt(_M_MMAP_THRESHOLD, OWN_MAPPING_BYTES)
-        _libc.mallopt(_M_TRIM_THRESHOLD, RECLAIM_BYTES)
         _libc.mallopt(_M_ARENA_MAX, 1)
+
+
+def _keep_freed(size: int) -> None:
+    if _IS_GLIBC:
+        _libc.mallopt(_M_MMAP_THRESHOLD, max(size // 4, OWN_MAPPING_BYTES))
+        _libc.mallopt(_M_TRIM_THRESHOLD, max(size, RECLAIM_BYTES))
+
+
+def _return_freed() -> None:
+    _keep_freed(0)
+    if _IS_GLIBC:
+        _libc.malloc_trim(0)
 
 
 def defer_full_collections(parsed_bytes: int) -> None:
@@ -32,11 +44,23 @@ def defer_full_collections(parsed_bytes: int) -> None:
 
 
 class Reclaimer:
-    """Once a burst of large calls is over, returns what they left in the heap."""
+    """Decides when the memory that large calls have freed goes back to the system.
 
-    def __init__(self) -> None:
+    Fresh pages cost more than all the copying that a large body needs, so while little is in use, freed
+    blocks are kept for the next one. Under load they go back at once, and so they do when a burst is over.
+    """
+
+    def __init__(self, spare: int) -> None:
+        self._spare = min(spare, MAX_KEPT_BYTES)
+        self._is_keeping: bool | None = None  # undecided between bursts
         self._freed = 0
         self._timer: asyncio.TimerHandle | None = None
+
+    def in_use(self, size: int) -> None:
+        keeps = size <= self._spare and self._is_keeping is not False
+        if keeps is not self._is_keeping:
+            self._is_keeping = keeps
+            _keep_freed(self._spare) if keeps else _return_freed()
 
     def freed(self, size: int) -> None:
         self._freed += size
@@ -50,9 +74,8 @@ class Reclaimer:
     def _reclaim_if_quiet(self) -> None:
         if self._freed >= RECLAIM_BYTES:
             return self._look_again()
-        self._timer = None
+        self._timer = self._is_keeping = None
         if gc.get_threshold()[2] != _DEFERRED_FULL_THRESHOLD:
             gc.collect()
-        if _IS_GLIBC:
-            _libc.malloc_trim(0)
+        _return_freed()
         return None

@@ -46,7 +46,7 @@ class MemoryBudget:
         self.parsed = Pool(self, total * 3 // 4, overdraws_alone=True)  # decoded text, JSON values, copies
         self._patience = patience
         self._waiters: list[_Waiter] = []
-        self._reclaimer = heap.Reclaimer()
+        self._reclaimer = heap.Reclaimer(total // 8)
 
     def buffers(self) -> "Pool":
         """A new pool, for one stage that takes in bodies."""
@@ -55,6 +55,7 @@ class MemoryBudget:
     def _count(self, change: int) -> None:
         self.used += change
         heap.defer_full_collections(self.parsed.used)
+        self._reclaimer.in_use(self.used)
         if change < 0:
             self._reclaimer.freed(-change)
             self._serve_waiters()
