@@ -5,6 +5,7 @@ import itertools
 import resource
 import sys
 import time
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 from statistics import median, quantiles
 
@@ -17,6 +18,7 @@ from benchmarks.tables import print_table
 
 FASTMCP_PYTHON = Path(".venv-bench/bin/python").absolute()
 CONNECTIONS, ROUNDS, TURNS, CALLS_A_TURN = 32, 15, 6, 256
+SCALING_ROUNDS = 7
 
 
 async def one_round(setups: list[Setup], clients: list[list[client.Client]]) -> list[tuple[float, ...]]:
@@ -111,7 +113,7 @@ async def endurance(bench: Bench) -> None:
 async def scaling(bench: Bench) -> None:
     pair = bench.pair()
     [caller] = await client.sessions(pair, 1)
-    servers = iter(range(1000))
+    servers = itertools.count(1)
 
     async def streams(count: int) -> None:
         for each in await client.open_streams(pair, count):
@@ -123,19 +125,25 @@ async def scaling(bench: Bench) -> None:
         "Streams opened and closed": (200, streams),
         "Tools in a new server's list": (
             500,
-            lambda count: caller.rpc("tools/list", {}, f"/{count - next(servers)}/mcp"),
+            lambda count: caller.rpc("tools/list", {}, f"/{'0' * next(servers)}{count}/mcp"),
         ),
     }
+
+    async def cost(work: Callable[[int], Awaitable[object]], count: int, repeats: int) -> float:
+        cpu = pair.cpu_seconds()
+        for _ in range(repeats):
+            await work(count)
+        return (pair.cpu_seconds() - cpu) / repeats * 1000
+
     rows = []
     for name, (size, work) in works.items():
-        costs = []
-        for count, repeats in (size, 20), (10 * size, 4):
-            await work(count)
-            cpu = pair.cpu_seconds()
-            for _ in range(repeats):
-                await work(count)
-            costs.append((pair.cpu_seconds() - cpu) / repeats * 1000)
-        rows.append([name, f"{size:,}", *(f"{cost:,.0f}" for cost in costs), f"{costs[1] / costs[0]:.1f}"])
+        # Each round does the same amount of work at both sizes.
+        _warm_up, *rounds = [
+            (await cost(work, size, 10), await cost(work, 10 * size, 1)) for _ in range(SCALING_ROUNDS + 1)
+        ]
+        costs = (f"{median(each):,.0f}" for each in zip(*rounds, strict=True))
+        ratio = "{1:.1f} ({0:.1f} to {2:.1f})".format(*quantiles(large / small for small, large in rounds))
+        rows.append([name, f"{size:,}", *costs, ratio])
     print_table(["Through a pair", "Size", "CPU ms", "At ten times the size", "Ratio"], rows)
 
 
