@@ -51,6 +51,8 @@ class Interceptor:
         for link in list(self._links.values()):
             link.writer.close()
             link.disconnected()
+            for exchange in list(link.exchanges):
+                exchange.cancel()
         await asyncio.sleep(0)
 
     def client_connected(self, client: connection.Client) -> None:

@@ -109,7 +109,7 @@ class _GuardAsServer(core.HttpConnection):
             elif isinstance(event, core.RequestEndOfMessage):
                 exchange.begin()
             elif isinstance(event, core.RequestProtocolError):
-                exchange.cancel()
+                exchange.client_left()
 
 
 class FlowLayer(core.HttpLayer):

@@ -67,7 +67,7 @@ class LeanLayer(layer.Layer):
         self._closed = True
         if (exchange := self._exchange) is not None:
             self._exchange = None
-            exchange.cancel()
+            exchange.client_left()
 
     async def send(self, data: bytes) -> None:
         await self.link.handler.server_event(_Injected(self, data))

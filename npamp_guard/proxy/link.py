@@ -15,6 +15,7 @@ from npamp_guard.core.messages import Headers, Request
 from npamp_guard.core.streams import HIGH_WATER_BYTES, Pipe, start_now
 from npamp_guard.engine.request_state import Show
 from npamp_guard.net.upload import Upload
+from npamp_guard.proxy.limits import LAST_MESSAGES_SECONDS
 from npamp_guard.proxy.pacing import PausableReader
 from npamp_guard.settings.model import Limits
 from npamp_guard.settings.values import Address
@@ -77,7 +78,7 @@ class ClientLink:
         if self.http is not None:
             self.http.close()
         for exchange in list(self.exchanges):
-            exchange.cancel()
+            exchange.client_left()
 
 
 class ClientExchange(abc.ABC):
@@ -135,6 +136,14 @@ class ClientExchange(abc.ABC):
     def begin(self) -> None:
         if self._task is None:
             self._task = start_now(self._serve())
+
+    def client_left(self) -> None:
+        """What it sent on a WebSocket before it left is still judged, and passed on."""
+        if self._upgraded is None:
+            return self.cancel()
+        self._upgraded.end()
+        asyncio.get_running_loop().call_later(LAST_MESSAGES_SECONDS, self.cancel)
+        return None
 
     def cancel(self) -> None:
         if self._task is None:
