@@ -3,13 +3,13 @@
 import asyncio
 import os
 import ssl
-import tempfile
 import threading
 from pathlib import Path
 
 import certifi
 
 from npamp_guard.core.errors import InputError
+from npamp_guard.core.memory_file import as_file
 
 CA_CERTIFICATE = "mitmproxy-ca-cert.pem"
 ROOT_VARIABLES = (
@@ -68,13 +68,9 @@ class ServerTrust:
 
 
 def _client_context(roots: bytes) -> ssl.SSLContext:
-    with tempfile.NamedTemporaryFile(prefix="npamp-guard-") as file:  # `cadata` takes only ASCII
-        file.write(roots)
-        file.flush()
+    with as_file(roots) as path:  # `cadata` takes only ASCII
         try:
-            context = ssl.create_default_context(
-                cafile=file.name, capath=ssl.get_default_verify_paths().capath
-            )
+            context = ssl.create_default_context(cafile=path, capath=ssl.get_default_verify_paths().capath)
         except ssl.SSLError:
             raise OSError("a file of root certificates is damaged; see $SSL_CERT_FILE and the like") from None
     context.verify_flags &= ~ssl.VERIFY_X509_STRICT  # which many corporate CAs fail, and few clients ask for

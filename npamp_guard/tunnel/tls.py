@@ -8,12 +8,9 @@ stranger's handshake at once, out of the listener's control, and reserve 256 KiB
 import contextlib
 import datetime
 import functools
-import os
 import ssl
-import sys
-import tempfile
-from collections.abc import Iterator
 
+from npamp_guard.core.memory_file import as_file
 from npamp_guard.npamp.suites import Generation
 
 _RECORD_SIZE = 1 << 14
@@ -32,7 +29,7 @@ def server_context(generations: tuple[Generation, ...]) -> ssl.SSLContext:
     """Of the generations that a client offers, the first in `generations` is chosen."""
     context = _context(ssl.PROTOCOL_TLS_SERVER, generations)
     context.num_tickets = 0
-    with _as_file(_throwaway_certificate()) as path:
+    with as_file(_throwaway_certificate()) as path:
         context.load_cert_chain(path)
     return context
 
@@ -62,20 +59,6 @@ def _throwaway_certificate() -> bytes:
     ).sign(key, hashes.SHA256())
     secret = key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption())
     return secret + certificate.public_bytes(Encoding.PEM)
-
-
-@contextlib.contextmanager
-def _as_file(content: bytes) -> Iterator[str]:
-    """`ssl` loads keys only by path. On Linux that needs no writable disk."""
-    if sys.platform == "linux":
-        with open(os.memfd_create("tls"), "wb", buffering=0) as memory:
-            memory.write(content)
-            yield f"/proc/self/fd/{memory.fileno()}"
-    else:
-        with tempfile.NamedTemporaryFile(buffering=0, delete_on_close=False) as file:
-            file.write(content)
-            file.close()
-            yield file.name
 
 
 class TlsSession:

@@ -1,5 +1,6 @@
 """The CA that apps are to trust, and the roots that servers are verified by."""
 
+import shutil
 import stat
 
 import pytest
@@ -32,3 +33,12 @@ def test_with_a_damaged_root_no_tls_server_is_reached_and_the_app_is_told_why(la
         answer = client.get(server.origin)
     assert (answer.status_code, server.requests) == (502, [])
     assert "root certificates" in answer.text
+
+
+def test_the_roots_need_no_temporary_folder(lab):
+    authority, temporary = lab.authority(), lab.folder / "tmp"
+    temporary.mkdir()
+    guard = lab.guard(ALLOW_ALL, env={"TMPDIR": str(temporary)}, outbound={"ca": str(authority.path)})
+    shutil.rmtree(temporary)
+    with guard.client() as client:
+        assert client.get(lab.raw(tls=authority.context()).origin).status_code == 200
