@@ -47,7 +47,7 @@ _decoder_of_constants = json.JSONDecoder(object_pairs_hook=_unique, parse_consta
 def loads(data: bytes | str, *, constants: bool = False) -> Any:
     """Clean UTF-8 JSON, with no repeated key, at most `MAX_DEPTH` deep."""
     raw = data if isinstance(data, bytes) else data.encode(errors="surrogatepass")
-    if len(raw) > LARGE_BYTES and raw.count(b",") > MANY_VALUES:
+    if len(raw) > LARGE_BYTES and sum(map(raw.count, b",{[")) > MANY_VALUES:
         value = _by_the_standard_parser(data, constants, in_runs=True)
     else:
         try:

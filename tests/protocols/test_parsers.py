@@ -84,6 +84,14 @@ def test_both_json_parsers_give_the_same_value_or_the_same_fault(inside, frame):
             return type(fault)
 
     assert outcome(strict_json.loads) == outcome(strict_json._by_the_standard_parser, in_runs=False)
+    assert outcome(strict_json.loads) == outcome(strict_json._by_the_standard_parser, in_runs=True)
+
+
+@pytest.mark.parametrize("item", [b"10000", b'{"":' * 20 + b"0" + b"}" * 20, b"[" * 50 + b"]" * 50])
+def test_very_many_values_are_not_given_to_a_parser_that_keeps_the_gil(item, monkeypatch):
+    monkeypatch.delattr(strict_json, "jiter")
+    text = b"[%b]" % b",".join([item] * (1_300_000 // (len(item) + 1)))
+    assert strict_json.loads(text) == json.loads(text)
 
 
 @pytest.mark.parametrize(
