@@ -19,12 +19,6 @@ _WAKE_SECONDS = 0.0001  # about what a waiting thread needs to wake up
 # More threads would only share the one GIL. These two keep a quick job from queueing behind a slow one.
 _medium = ThreadPoolExecutor(1, "medium bodies", sys.setswitchinterval, (SWITCH_SECONDS,))
 _large = ThreadPoolExecutor(1, "large bodies", sys.setswitchinterval, (SWITCH_SECONDS,))
-_background = ThreadPoolExecutor(1, "background", sys.setswitchinterval, (SWITCH_SECONDS,))
-
-
-async def in_background[T](work: Callable[[], T]) -> T:
-    """For work that no call waits for."""
-    return await asyncio.get_running_loop().run_in_executor(_background, work)
 
 
 async def off_loop[*Ts, T](size: int, work: Callable[[*Ts], T], *arguments: *Ts) -> T:

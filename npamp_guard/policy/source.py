@@ -85,20 +85,10 @@ class PolicyFile:
         self._handled = self._latest = files.read
 
     def refresh(self) -> bool:
-        """Whether `current` changed."""
-        return self.is_edited() and self.take_edit()
-
-    def is_edited(self) -> bool:
-        """An edit must be seen twice, so that half a saved file is never taken."""
+        """Whether `current` changed. An edit must be seen twice, so that half a saved file is never taken."""
         previous, self._latest = self._latest, {path: self._read_again(path) for path in self._handled}
-        return self._latest != self._handled and self._latest == previous
-
-    def _read_again(self, path: Path) -> Contents:
-        """A pipe, as `--policy <(…)` gives, can be read only once."""
-        return self._handled[path] if _is_pipe(path) else read_contents(path)
-
-    def take_edit(self) -> bool:
-        """Compiles what `is_edited` saw, and says whether that is now in force."""
+        if self._latest == self._handled or self._latest != previous:
+            return False
         files = PolicyFiles(self._latest)
         try:  # any other failure, such as a lack of memory or descriptors, leaves the edit to be tried again
             self.current = _compile(self.path, files, self._anchors)
@@ -110,6 +100,10 @@ class PolicyFile:
         for notice in self.current.warnings:
             log.log(logging.INFO if notice.concern is Concern.NOTE else logging.WARNING, "%s", notice)
         return True
+
+    def _read_again(self, path: Path) -> Contents:
+        """A pipe, as `--policy <(…)` gives, can be read only once."""
+        return self._handled[path] if _is_pipe(path) else read_contents(path)
 
 
 def _is_pipe(path: Path) -> bool:

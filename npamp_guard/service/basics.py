@@ -67,7 +67,7 @@ async def open_services(
 
         reload = PolicyReload(policies, evidence)
         stack.callback(reload.close)
-        await stack.enter_async_context(repeating(reload.start, evidence.tick))
+        await stack.enter_async_context(repeating(evidence.tick))
         memory = MemoryBudget(settings.limits.memory_bytes, settings.limits.request_seconds)
         yield Services(
             settings, policies, reload, store, Catalogue(store), admission, evidence, memory, run_id

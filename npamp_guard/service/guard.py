@@ -58,7 +58,7 @@ class Guard:
         """Without waiting for the next look at the files."""
         log.info("Reloading the policy and the peers")
         self.follow_peers()
-        self.services.policy_reload.start(at_once=True)
+        self.services.policy_reload.look_now()
 
     def _use(self, peers: Peers) -> None:
         if self.sides.listener is not None:

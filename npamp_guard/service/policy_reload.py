@@ -1,41 +1,55 @@
-"""Following the policy file. A large policy takes seconds to compile, so that is done off the loop."""
+"""Following the policy's files, in a thread: one may be on a slow mount, or take seconds to compile."""
 
 import asyncio
+import contextlib
 import logging
+import sys
+import threading
 
-from npamp_guard.core.offload import in_background
-from npamp_guard.core.streams import start_now
+from npamp_guard.core.offload import SWITCH_SECONDS
 from npamp_guard.evidence import Evidence
 from npamp_guard.policy import PolicyFile
+from npamp_guard.service.chores import UPKEEP_SECONDS
 
 log = logging.getLogger(__name__)
+
+CLOSE_SECONDS = 5.0  # for a compilation that is under way
 
 
 class PolicyReload:
     def __init__(self, policies: PolicyFile, evidence: Evidence) -> None:
         self._policies = policies
         self._evidence = evidence
-        self._looks_due = 0
-        self._task: asyncio.Task[None] | None = None
+        self._loop = asyncio.get_running_loop()
+        self._asked = threading.Event()
+        self._closed = False
+        self._thread = threading.Thread(target=self._follow, name="policy", daemon=True)
+        self._thread.start()
 
-    def start(self, *, at_once: bool = False) -> None:
-        """An edit counts once it is seen twice. `at_once` takes both looks now."""
-        if at_once:
-            self._looks_due = 2
-        if self._task is None or self._task.done():
-            self._looks_due = max(self._looks_due, 1)
-            self._task = start_now(self._look())
+    def look_now(self) -> None:
+        self._asked.set()
 
     def close(self) -> None:
-        if self._task is not None:
-            self._task.cancel()
+        self._closed = True
+        self._asked.set()
+        self._thread.join(CLOSE_SECONDS)
 
-    async def _look(self) -> None:
-        try:
-            while self._looks_due:
-                self._looks_due -= 1
-                if self._policies.is_edited() and await in_background(self._policies.take_edit):
-                    self._evidence.note("policy_reloaded", policy=self._policies.current.digest)
-                    log.info("Reloaded the policy %s", self._policies.path)
-        except Exception:
-            log.exception("The policy could not be reloaded; this will be tried again")
+    def _follow(self) -> None:
+        sys.setswitchinterval(SWITCH_SECONDS)
+        while not self._closed:
+            try:
+                if self._asked.wait(UPKEEP_SECONDS):
+                    self._asked.clear()
+                    self._look()  # an edit counts once it is seen twice
+                self._look()
+            except Exception:
+                with contextlib.suppress(MemoryError):  # formatting the traceback needs memory too
+                    log.exception("The policy could not be reloaded; this will be tried again")
+
+    def _look(self) -> None:
+        if not self._closed and self._policies.refresh() and not self._closed:
+            self._loop.call_soon_threadsafe(self._announce, self._policies.current.digest)
+
+    def _announce(self, digest: str) -> None:
+        self._evidence.note("policy_reloaded", policy=digest)
+        log.info("Reloaded the policy %s", self._policies.path)
