@@ -19,6 +19,7 @@ from benchmarks.tables import print_table
 FASTMCP_PYTHON = Path(".venv-bench/bin/python").absolute()
 CONNECTIONS, ROUNDS, TURNS, CALLS_A_TURN = 32, 15, 6, 256
 SCALING_ROUNDS = 7
+SPARSE_CALLS, SPARSE_PAUSE_SECONDS = 25, 0.02
 
 
 async def one_round(setups: list[Setup], clients: list[list[client.Client]]) -> list[tuple[float, ...]]:
@@ -34,14 +35,13 @@ async def one_round(setups: list[Setup], clients: list[list[client.Client]]) -> 
         seconds[at] += time.perf_counter() - began
     spent = [setup.cpu_seconds() - cpu for setup, cpu in zip(setups, before, strict=True)]
     figures = []
-    for cpu, took, times, own in zip(spent, seconds, latencies, clients, strict=True):
-        centiles, alone = quantiles(times, n=100), median(await client.calls(own[:1], 20))
-        figures.append((cpu / len(times) * 1e6, len(times) / took, centiles[49], centiles[98], alone))
+    for cpu, took, times in zip(spent, seconds, latencies, strict=True):
+        centiles = quantiles(times, n=100)
+        figures.append((cpu / len(times) * 1e6, len(times) / took, centiles[49], centiles[98]))
     return figures
 
 
-async def compare(setups: list[Setup]) -> None:
-    clients = [await client.sessions(setup, CONNECTIONS) for setup in setups]
+async def compare(setups: list[Setup], clients: list[list[client.Client]]) -> None:
     _warm_up, *measured = [await one_round(setups, clients) for _ in range(ROUNDS + 1)]
     rounds = {setup.name: own for setup, own in zip(setups, zip(*measured, strict=True), strict=True)}
     bare = [figures[0] for figures in rounds[setups[1].name]]
@@ -53,8 +53,24 @@ async def compare(setups: list[Setup]) -> None:
         times = [f"{latency * 1000:.1f}" for latency in latencies]
         memory = " + ".join(map(str, setup.megabytes()))
         rows.append([setup.name, *(cost if setup.processes else ["", ""]), f"{rate:,.0f}", *times, memory])
-    heads = ["Setup", "CPU µs a call", "Against bare", "Calls/s", "p50 ms", "p99 ms", "p50 alone", "MB"]
+    heads = ["Setup", "CPU µs a call", "Against bare", "Calls/s", "p50 ms", "p99 ms", "MB"]
     print_table(heads, rows)
+
+
+async def compare_sparse(setups: list[Setup], callers: list[client.Client]) -> None:
+    """One call at a time, with pauses, as a single agent makes them."""
+    spent, latencies = [0.0] * len(setups), [list[float]() for _ in setups]
+    for _, at in itertools.product(range(ROUNDS), range(len(setups))):
+        before = setups[at].cpu_seconds()
+        for _ in range(SPARSE_CALLS):
+            latencies[at].append(await callers[at].call())
+            await asyncio.sleep(SPARSE_PAUSE_SECONDS)
+        spent[at] += setups[at].cpu_seconds() - before
+    rows = []
+    for setup, cpu, times in zip(setups, spent, latencies, strict=True):
+        cost = [f"{cpu / len(times) * 1e6:,.0f}", f"{cpu / spent[1]:.2f}"] if setup.processes else ["", ""]
+        rows.append([setup.name, *cost, f"{median(times) * 1000:.1f}"])
+    print_table(["One call at a time", "CPU µs a call", "Against bare", "p50 ms"], rows)
 
 
 async def calls(bench: Bench) -> None:
@@ -64,7 +80,9 @@ async def calls(bench: Bench) -> None:
     setups += [bench.guard("One guard, tracing", tracing), bench.pair("A pair, tracing", tracing)]
     if FASTMCP_PYTHON.exists():
         setups.append(bench.fastmcp(FASTMCP_PYTHON))
-    await compare(setups)
+    clients = [await client.sessions(setup, CONNECTIONS) for setup in setups]
+    await compare(setups, clients)
+    await compare_sparse(setups, [own[0] for own in clients])
 
 
 async def events(bench: Bench) -> None:

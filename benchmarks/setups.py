@@ -68,7 +68,7 @@ class Bench(contextlib.ExitStack):
         return process
 
     def direct(self) -> Setup:
-        return Setup("Direct", self.server, self.server, [], is_proxy=False)
+        return Setup("No proxy", self.server, self.server, [], is_proxy=False)
 
     def bare(self, *, streaming: bool = False) -> Setup:
         """Bare mitmdump holds a stream until its end, unless a script says otherwise."""
