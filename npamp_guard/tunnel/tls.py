@@ -97,19 +97,11 @@ class TlsSession:
             self.ended = True
         return b"".join(records)
 
-    def encrypt(self, plaintext: bytes | memoryview) -> bytes:
+    def encrypt(self, plaintext: bytes) -> bytes:
         """What to put on the wire: `plaintext`, after anything that TLS itself has to say."""
-        if len(plaintext) <= _RECORD_SIZE:
-            if plaintext:
-                self._ssl.write(plaintext)
-            return self._outgoing.read()
-        # Record by record, because a memory BIO never gives back what it has grown to.
-        view = memoryview(plaintext)
-        records = []
-        for start in range(0, len(view), _RECORD_SIZE):
-            self._ssl.write(view[start : start + _RECORD_SIZE])
-            records.append(self._outgoing.read())
-        return b"".join(records)
+        if plaintext:
+            self._ssl.write(plaintext)
+        return self._outgoing.read()
 
     def close_notify(self) -> bytes:
         with contextlib.suppress(ssl.SSLError):  # it would go on to wait for the peer's
