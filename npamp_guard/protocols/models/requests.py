@@ -61,16 +61,17 @@ def nested_objects(value: Any) -> Iterator[dict[str, Any]]:
 
 def hosted_urls(document: Any) -> tuple[str, ...]:
     """Where an OpenAI server is told to go: hosted MCP servers, and Azure's data sources."""
-    urls, level = [], [document]
-    while level:  # a level at a time, which on a long history is quicker than `nested_objects`
-        members = [pair for each in level if type(each) is dict for pair in each.items()]
-        urls += [
-            url
-            for key, url in members
-            if len(key) == _SERVER_URL_CHARS and key.casefold() == "server_url" and type(url) is str
-        ]
-        level = [item for each in level if type(each) is list for item in each]
-        level += [each for key, each in members if type(each) is not str and key not in _FREE_FORM]
+    urls, found = [], [document]
+    for value in found:  # which grows; on a long history this is much quicker than `nested_objects`
+        if type(value) is list:
+            found += value
+        elif type(value) is dict:
+            for key, member in value.items():
+                if type(member) is not str:
+                    if key not in _FREE_FORM:
+                        found.append(member)
+                elif len(key) == _SERVER_URL_CHARS and key.casefold() == "server_url":
+                    urls.append(member)
     urls += (
         string_at(each, "parameters", "endpoint") or ""
         for each in objects(value_at(document, "data_sources"))
