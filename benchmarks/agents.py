@@ -18,7 +18,7 @@ from benchmarks import client
 from benchmarks.setups import Bench, Setup
 from benchmarks.tables import print_table
 
-ROUNDS, TURNS, HISTORY_BYTES, IMAGE_BYTES, STREAMS, TOKENS = 5, 100, 900_000, 5_000_000, 200, 100
+ROUNDS, TURNS, HISTORY_BYTES, IMAGE_BYTES, STREAMS, TOKENS = 9, 100, 900_000, 5_000_000, 200, 100
 PATH = "/3/v1/chat/completions"
 _unique = itertools.count()
 

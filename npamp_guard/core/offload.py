@@ -6,6 +6,7 @@ must still give large inputs to C in pieces.
 
 import asyncio
 import sys
+import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +15,9 @@ from npamp_guard.core.memory import SMALL_BYTES
 
 SWITCH_SECONDS = 0.001  # the loop waits this long for the GIL after each system call; the default is 5 ms
 LARGE_BYTES = 1 << 20
+QUICK_SECONDS = 0.01  # that work on a medium body may take on the loop
+QUICK_VALUES = 10_000  # that such work may walk
+SLOW_PAUSE_SECONDS = 10.0  # after work that was not quick, before any is tried on the loop again
 _WAKE_SECONDS = 0.0001  # about what a waiting thread needs to wake up
 
 # More threads would only share the one GIL. These two keep a quick job from queueing behind a slow one.
@@ -32,6 +36,42 @@ async def off_loop[*Ts, T](size: int, work: Callable[[*Ts], T], *arguments: *Ts)
     return results.pop()
 
 
+class _Slow(BaseException):
+    """Not an `Exception`, so that the work itself cannot catch it."""
+
+
+class _Attempt(threading.local):
+    deadline: float | None = None  # while work is being tried on this thread's loop
+    paused_until = 0.0
+
+
+_attempt = _Attempt()
+
+
+async def off_loop_if_slow[*Ts, T](size: int, work: Callable[[*Ts], T], *arguments: *Ts) -> T:
+    """As `off_loop`, for work that most often costs less than the hop to a thread, as a long history does.
+
+    It is tried on the loop first. It must call `give_up_loop` before any slow part, and is then run again.
+    """
+    if SMALL_BYTES < size <= LARGE_BYTES and time.monotonic() >= _attempt.paused_until:
+        deadline = _attempt.deadline = time.monotonic() + QUICK_SECONDS
+        try:
+            return work(*arguments)
+        except _Slow:
+            pass
+        finally:
+            _attempt.deadline = None
+            if time.monotonic() > deadline:  # so that many such calls cannot each hold the loop in a row
+                _attempt.paused_until = time.monotonic() + SLOW_PAUSE_SECONDS
+    return await off_loop(size, work, *arguments)
+
+
+def give_up_loop(*, if_late: bool = False) -> None:
+    """Does nothing unless the work is being tried on the loop."""
+    if _attempt.deadline is not None and not (if_late and time.monotonic() < _attempt.deadline):
+        raise _Slow
+
+
 class GilYield:
     """For a loop of short calls to hashlib or RE2, which let go of the GIL and take it back at once.
 
@@ -44,5 +84,6 @@ class GilYield:
 
     def if_due(self) -> None:
         if time.monotonic() - self._last > 2 * SWITCH_SECONDS:
+            give_up_loop(if_late=True)
             time.sleep(_WAKE_SECONDS)
             self._last = time.monotonic()

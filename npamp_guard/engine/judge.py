@@ -12,7 +12,7 @@ from npamp_guard.core.batching import next_stage
 from npamp_guard.core.calls import STOPPING, Call, Origin, Outcome, Side, Usage, Verdict, denial
 from npamp_guard.core.copying import replace
 from npamp_guard.core.errors import Refused
-from npamp_guard.core.offload import off_loop
+from npamp_guard.core.offload import off_loop, off_loop_if_slow
 from npamp_guard.core.permit import Permit
 from npamp_guard.engine.admission import Admission
 from npamp_guard.engine.call_state import CallState, Phase
@@ -113,7 +113,7 @@ class Judge:
         """Ask the policy, unless the guard has an `objection` of its own."""
         policy = self.policy
         try:
-            return FirstVerdict(objection or await off_loop(call.size, policy.decide, call), policy)
+            return FirstVerdict(objection or await off_loop_if_slow(call.size, policy.decide, call), policy)
         except Exception as error:
             return FirstVerdict(fault(error), policy, is_final=True)
 

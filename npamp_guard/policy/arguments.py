@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from npamp_guard.core import lazy_re
 from npamp_guard.core.copying import replace
+from npamp_guard.core.offload import give_up_loop
 from npamp_guard.policy.argument_names import End, Holds, meaning_of
 from npamp_guard.policy.footprint import FileAccess, Footprint, Operation, Unreadable
 from npamp_guard.policy.known_tools import HTTP
@@ -45,6 +46,7 @@ class _Context(Struct, frozen=True):
 
 def trace_arguments(tool: Tool, arguments: Any, footprint: Footprint, *, may_write: bool = False) -> None:
     """`may_write`: the tool is not known to be read-only."""
+    give_up_loop()
     _Tracer(tool, footprint, may_write).value("", Holds.SCRIPT, End.NEITHER, arguments, _Context())
 
 

@@ -13,7 +13,8 @@ from cachetools import LRUCache
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from npamp_guard.core import lazy_re
-from npamp_guard.core.offload import GilYield
+from npamp_guard.core.memory import SMALL_BYTES
+from npamp_guard.core.offload import QUICK_VALUES, GilYield, give_up_loop
 from npamp_guard.policy import media
 from npamp_guard.policy.detectors import Detector, Finding, Search, compiled, replaced
 from npamp_guard.policy.globs import PatternSet
@@ -122,6 +123,8 @@ class Scanner:
                 self._results[key] = result
 
     def _scanned(self, texts: list[str], joined: bytes) -> _Result:
+        if len(joined) > SMALL_BYTES:
+            give_up_loop()
         if len(texts) > 1 and not self._patterns.matching(joined):
             return _CLEAN  # most text ends here
         search = Search()
@@ -140,6 +143,7 @@ class _Walk:
         self._texts: list[str] = []
         self._places: list[tuple[str, _Trail]] = []
         self._chars = 0
+        self._values = 0  # in the arrays so far
         self._yield = GilYield()
         self.suspects: list[Suspect] = []
 
@@ -152,6 +156,9 @@ class _Walk:
                     self._add(key, "", (trail, A_KEY))
                     self.visit(member, key[-_LABEL_CHARS:], (trail, key))
         elif isinstance(value, list):
+            self._values += len(value)
+            if self._values > QUICK_VALUES:
+                give_up_loop()
             is_history = self._media_keys and trail is not None and trail[0] is None
             visited = self._visit_runs(value, label, trail) if is_history else 0
             for at in range(visited, len(value)):
