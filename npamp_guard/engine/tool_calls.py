@@ -110,6 +110,8 @@ class ToolCalls:
 
     async def with_reasons(self, prompt: Prompt, session: str) -> Any | None:
         """The request with each refused call's reason as its result; None if it answers no such call."""
+        if not await self._store.may_have_notes("refusals", self._judge.side):
+            return None
         (has_had_refusals,) = await self._store.get_notes([self._refusals_key(session)])
         if not has_had_refusals or not (ids := prompt.answered_ids()):
             return None

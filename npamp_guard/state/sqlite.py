@@ -16,6 +16,7 @@ from itertools import batched
 from pathlib import Path
 from typing import Any, Self
 
+from npamp_guard.core.bounded import BoundedDict
 from npamp_guard.state.limits import LOCKED_SECONDS, SWEEP_ROWS, SWEEP_SECONDS, WATCH_SECONDS
 from npamp_guard.state.sqlite_file import FILE_NAME, Database, open_database
 from npamp_guard.state.store import Cell, Charge, StateUnavailable, key
@@ -24,6 +25,7 @@ log = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 0.002
 _KEYS_AT_ONCE = 64
+_KEPT_ANSWERS = 1024
 _UNCHECKED_SECONDS = 0.002
 _CELL = "SELECT value FROM cells WHERE tab = ? AND field = ?"
 _FIRST_NOTE = "SELECT key FROM notes WHERE key >= ? AND key < ? LIMIT 1"
@@ -51,7 +53,9 @@ class SqliteStore:
         self._database = database
         self._db = database.connection
         self._look_again_at = 0.0
-        self._this_turn: dict[tuple[str, tuple[object, ...]], str | None] = {}
+        self._answers: BoundedDict[tuple[str, tuple[object, ...]], str | None] = BoundedDict(_KEPT_ANSWERS)
+        self._answers_version: object = None
+        self._checked_this_turn = False
         self._retrying = asyncio.Lock()
         self._restoring: asyncio.Task[None] | None = None
         self._upkeep = asyncio.create_task(self._keep_up())
@@ -91,7 +95,7 @@ class SqliteStore:
 
     async def _write[T](self, work: Callable[[float], T]) -> T:
         def transaction() -> T:
-            self._this_turn.clear()
+            self._answers.clear()
             with self._db:
                 self._db.execute("BEGIN IMMEDIATE")
                 return work(time.time())
@@ -117,6 +121,8 @@ class SqliteStore:
         finally:
             self._restoring = None
         self._db = self._database.connection
+        self._answers.clear()
+        self._answers_version = None
         lost.connection.close()
         log.error(
             "%s was deleted or replaced. It has been written again, with all its pins and totals."
@@ -170,12 +176,21 @@ class SqliteStore:
         return self._value(_CELL, table, field)
 
     def _shared(self, query: str, *parameters: object) -> str | None:
-        """One read serves a turn of the loop: every call in it had arrived before that read."""
-        if (asked := (query, parameters)) not in self._this_turn:
-            if not self._this_turn:
-                asyncio.get_running_loop().call_soon(self._this_turn.clear)
-            self._this_turn[asked] = self._value(query, *parameters)
-        return self._this_turn[asked]
+        """An answer is kept until any process writes.
+
+        One check of that serves a turn of the loop: every call in it had arrived before the check.
+        """
+        if not self._checked_this_turn:
+            if self._answers_version != (version := self._value("PRAGMA data_version")):
+                self._answers.clear()
+            self._answers_version, self._checked_this_turn = version, True
+            asyncio.get_running_loop().call_soon(self._end_turn)
+        if (asked := (query, parameters)) not in self._answers:
+            self._answers[asked] = self._value(query, *parameters)
+        return self._answers[asked]
+
+    def _end_turn(self) -> None:
+        self._checked_this_turn = False
 
     async def may_have_notes(self, *parts: object) -> bool:
         return await self._read(lambda: self._shared(_FIRST_NOTE, *_range_of(*parts))) is not None

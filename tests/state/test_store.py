@@ -42,6 +42,16 @@ async def test_a_store_never_says_that_it_has_no_such_notes_when_it_has(store):
         assert await store.may_have_notes(*parts)
 
 
+async def test_what_another_process_writes_is_seen_by_the_next_call(connect):
+    one, other = await connect(), await connect()
+    for value in "12":
+        await one.may_have_notes("kind", value), await one.read("t", ["a"])
+        await other.put_note(key("kind", value), "", LONG)
+        await other.swap({}, {("t", "a"): value})
+        await asyncio.sleep(0)
+        assert await one.may_have_notes("kind", value) and await one.read("t", ["a"]) == {"a": value}
+
+
 async def test_renewing_keeps_the_first_value_until_it_lapses(store):
     assert await store.renew_note("note", "first", LONG) == "first"
     assert await store.renew_note("note", "second", 0.05) == "first"

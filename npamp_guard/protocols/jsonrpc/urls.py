@@ -17,7 +17,8 @@ class RpcUrls:
 
     async def protocol_at(self, request: Request) -> Protocol | None:
         place = _place(request)
-        if (known := self._cache.get(place)) is None and (request.body or request.method == "POST"):
+        known, has_body = self._cache.get(place), request.body or request.method == "POST"
+        if known is None and has_body and await self._store.may_have_notes("rpc", *place):
             (stored,) = await self._store.get_notes([key("rpc", *place)])
             if stored:
                 self._cache[place] = Protocol(stored)
