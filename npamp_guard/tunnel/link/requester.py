@@ -17,7 +17,7 @@ from npamp_guard.npamp.errors import Malformed
 from npamp_guard.settings.model import Limits
 from npamp_guard.tunnel import carriage, checks, rpc
 from npamp_guard.tunnel.channel import Channel
-from npamp_guard.tunnel.limits import MAX_TEXT, MAX_UNANSWERED
+from npamp_guard.tunnel.limits import LONE_UNASKED_BYTES, MAX_TEXT, MAX_UNANSWERED
 from npamp_guard.tunnel.link import framing, user_fields
 from npamp_guard.tunnel.link.credit import Window
 from npamp_guard.tunnel.link.link import Link, described
@@ -110,9 +110,10 @@ class LinkRequester:
             reason = f"The request is larger than the {limit} bytes that peer {self.channel.name} takes."
             raise Refused(denial("limits.body_bytes", reason, "Raise `limits.body_bytes` on the egress."))
         identifier = b"%x" % next(self._numbers)
-        has_asked = self._link.room.must_ask(len(request.body))
+        is_large = self._link.room.must_ask(len(request.body))
+        has_asked = is_large and not self._may_go_unasked(len(request.body))
         try:
-            await self._link.make_room(identifier, len(request.body))
+            await self._link.make_room(identifier, len(request.body) if has_asked else 0)
             if not self.usable:
                 name = self.channel.name
                 raise NotDelivered(f"the association with peer {name} ended before the request was sent")
@@ -126,6 +127,12 @@ class LinkRequester:
         request.release()
         exchange = self._exchanges[identifier] = _Exchange(self._link, identifier, request, self._abandon)
         return await exchange.pending.response()
+
+    def _may_go_unasked(self, octets: int) -> bool:
+        """A lone agent's history is spared the round trip. With one such at a time, none can pile up."""
+        is_idle = self.channel.association.has_room and not self._link.room.is_asking
+        is_alone = is_idle and all(each.pending.begun for each in self._exchanges.values())
+        return is_alone and octets <= LONE_UNASKED_BYTES
 
     def _open(self, identifier: bytes, delivery: Delivery) -> None:
         request = delivery.request

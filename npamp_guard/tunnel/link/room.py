@@ -28,6 +28,10 @@ class Room:
         self._questions: dict[bytes, asyncio.Future[bool]] = {}
         self._promises: dict[bytes, tuple[Reservation, asyncio.Task[None]]] = {}
 
+    @property
+    def is_asking(self) -> bool:
+        return bool(self._questions)
+
     def must_ask(self, octets: int) -> bool:
         return octets > UNASKED_BYTES and self.peer_answers
 
