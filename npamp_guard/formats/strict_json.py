@@ -13,7 +13,7 @@ from npamp_guard.formats import large_json
 
 MAX_DEPTH = 128
 MANY_VALUES = 200_000  # more would keep the GIL for too long in one call of the C decoder
-_CONTAINERS = (dict, list)
+_CONTAINERS = frozenset((dict, list))
 _QUICK_TO_COUNT = 1 << 14  # bytes. In a longer text, it is quicker to walk the values
 
 

@@ -26,7 +26,7 @@ _PREFIX = struct.Struct(">4sBHHQI")  # what the CRC and the AEAD tag cover
 _SUFFIX = struct.Struct(">I11x")
 _HEADER = struct.Struct(f">{_PREFIX.size}sI11s")
 _RESERVED = bytes(11)
-_LARGE_FRAME = 1 << 19
+_LARGE_FRAME = 1 << 17
 
 
 class FrameType(IntEnum):

@@ -14,7 +14,7 @@ from mitmproxy.proxy.mode_servers import ServerInstance
 from npamp_guard.core.errors import CannotListen, InputError
 from npamp_guard.net import interception_ca
 from npamp_guard.proxy.addon import REQUIRED_OPTIONS, Interceptor
-from npamp_guard.proxy.limits import LISTEN_BACKLOG
+from npamp_guard.proxy.limits import LISTEN_BACKLOG, READ_BUFFER_BYTES
 from npamp_guard.settings.values import Address
 
 
@@ -51,7 +51,11 @@ async def listen(mode: str, address: Address, *, reuse_port: bool) -> asyncio.Se
     instance = ServerInstance.make(mode, ctx.master.addons.get("proxyserver"))  # type: ignore[var-annotated]
     try:
         return await asyncio.start_server(
-            instance.handle_stream, *address, reuse_port=reuse_port, backlog=LISTEN_BACKLOG
+            instance.handle_stream,
+            *address,
+            reuse_port=reuse_port,
+            backlog=LISTEN_BACKLOG,
+            limit=READ_BUFFER_BYTES,
         )
     except OSError as error:
         raise CannotListen(address, error) from None
