@@ -49,7 +49,7 @@ _attempt = _Attempt()
 
 
 async def off_loop_if_slow[*Ts, T](size: int, work: Callable[[*Ts], T], *arguments: *Ts) -> T:
-    """As `off_loop`, for work that most often costs less than the hop to a thread, as a long history does.
+    """As `off_loop`, for work that most often costs no more than the hop to a thread, as a history does.
 
     It is tried on the loop first. It must call `give_up_loop` before any slow part, and is then run again.
     """
