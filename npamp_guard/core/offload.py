@@ -15,7 +15,7 @@ from npamp_guard.core.memory import SMALL_BYTES
 
 SWITCH_SECONDS = 0.001  # the loop waits this long for the GIL after each system call; the default is 5 ms
 LARGE_BYTES = 1 << 20
-QUICK_SECONDS = 0.01  # that work on a medium body may take on the loop
+QUICK_SECONDS = 0.01  # that work on medium bodies may take, together, in one turn of the loop
 QUICK_VALUES = 10_000  # that such work may walk
 SLOW_PAUSE_SECONDS = 10.0  # after work that was not quick, before any is tried on the loop again
 _WAKE_SECONDS = 0.0001  # about what a waiting thread needs to wake up
@@ -42,7 +42,14 @@ class _Slow(BaseException):
 
 class _Attempt(threading.local):
     deadline: float | None = None  # while work is being tried on this thread's loop
+    turn_deadline: float | None = None
     paused_until = 0.0
+
+    def deadline_of_turn(self, now: float) -> float:
+        if self.turn_deadline is None:
+            self.turn_deadline = now + QUICK_SECONDS
+            asyncio.get_running_loop().call_soon(setattr, self, "turn_deadline", None)
+        return self.turn_deadline
 
 
 _attempt = _Attempt()
@@ -53,15 +60,16 @@ async def off_loop_if_slow[*Ts, T](size: int, work: Callable[[*Ts], T], *argumen
 
     It is tried on the loop first. It must call `give_up_loop` before any slow part, and is then run again.
     """
-    if SMALL_BYTES < size <= LARGE_BYTES and time.monotonic() >= _attempt.paused_until:
-        deadline = _attempt.deadline = time.monotonic() + QUICK_SECONDS
+    is_medium, began = SMALL_BYTES < size <= LARGE_BYTES, time.monotonic()
+    if is_medium and _attempt.paused_until <= began < _attempt.deadline_of_turn(began):
+        _attempt.deadline = _attempt.turn_deadline
         try:
             return work(*arguments)
         except _Slow:
             pass
         finally:
             _attempt.deadline = None
-            if time.monotonic() > deadline:  # so that many such calls cannot each hold the loop in a row
+            if time.monotonic() - began > QUICK_SECONDS:  # so that such calls cannot hold every turn
                 _attempt.paused_until = time.monotonic() + SLOW_PAUSE_SECONDS
     return await off_loop(size, work, *arguments)
 
@@ -84,6 +92,8 @@ class GilYield:
 
     def if_due(self) -> None:
         if time.monotonic() - self._last > 2 * SWITCH_SECONDS:
-            give_up_loop(if_late=True)
-            time.sleep(_WAKE_SECONDS)
+            if _attempt.deadline is None:
+                time.sleep(_WAKE_SECONDS)
+            else:  # this is the loop, so nobody is kept from it
+                give_up_loop(if_late=True)
             self._last = time.monotonic()

@@ -12,6 +12,7 @@ from stdnum.gb import nhs
 from stdnum.us import ssn
 
 from npamp_guard.core import lazy_re
+from npamp_guard.core.offload import give_up_loop
 from npamp_guard.policy import lookalikes
 from npamp_guard.policy.footprint import Unreadable
 from npamp_guard.policy.limits import MAX_DETECTOR_CANDIDATES
@@ -196,6 +197,7 @@ class Search:
             pattern, at = compiled(detector.regex), 0
             while found := pattern.search(data, at):
                 self.count(1)
+                give_up_loop(if_late=True)
                 start, at = found.span(1)
                 if _confirmed(detector, data, start, at):
                     yield Finding(detector, start, at)

@@ -1,7 +1,10 @@
 """Which work on a body of medium size stays on the event loop."""
 
+import asyncio
 import json
 import threading
+import time
+from types import SimpleNamespace
 
 import pytest
 
@@ -71,6 +74,37 @@ async def test_arguments_and_conditions_are_judged_in_a_thread(text, tool, is_qu
     assert await ends_on_the_loop(policy.decide, call) == is_quick
 
 
-async def test_after_work_that_overran_none_is_tried_on_the_loop_for_a_while(monkeypatch):
-    monkeypatch.setattr(offload, "QUICK_SECONDS", -1)
-    assert [await ends_on_the_loop(int) for _ in range(2)] == [True, False]
+@pytest.fixture
+def clock(monkeypatch):
+    """Work takes `clock.append(seconds)`."""
+    steps = []
+    monkeypatch.setattr(offload, "time", SimpleNamespace(monotonic=lambda: sum(steps), sleep=time.sleep))
+    return steps
+
+
+async def takes(seconds, clock):
+    """Whether work that takes so long ran on the loop."""
+    thread = await offload.off_loop_if_slow(MEDIUM, lambda: clock.append(seconds) or threading.get_ident())
+    return thread == threading.get_ident()
+
+
+async def test_after_work_that_overran_none_is_tried_on_the_loop_for_a_while(clock):
+    assert await takes(offload.QUICK_SECONDS + 1, clock)
+    await asyncio.sleep(0)
+    assert not await takes(offload.SLOW_PAUSE_SECONDS, clock)
+    assert await takes(0, clock)
+
+
+async def test_the_calls_of_one_turn_share_its_time(clock):
+    ran_on_the_loop = [await takes(offload.QUICK_SECONDS * 0.6, clock) for _ in range(4)]
+    assert ran_on_the_loop == [True, True, False, True]
+
+
+async def test_a_scan_of_many_candidates_leaves_the_loop_once_it_is_late(clock):
+    scanner = Scanner(DETECTORS)
+
+    def late_scan():
+        clock.append(offload.QUICK_SECONDS)
+        return scanner.scan(f"a short text with {KEY}")
+
+    assert not await ends_on_the_loop(late_scan)
