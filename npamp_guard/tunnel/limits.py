@@ -4,6 +4,7 @@ MAX_FRAME_MESSAGE = 15 << 20  # of one frame's foreign message; the rest of N-PA
 MAX_HEAD_BYTES = 1 << 19  # a target and header fields
 UNASKED_BYTES = 1 << 19  # the largest message that is sent to a guard without asking it for room
 LONE_UNASKED_BYTES = 1 << 20  # the same, for a request while no other awaits its response
+MAX_UNASKED_WAITING_BYTES = 4 << 20  # of such requests on one association, while they wait for memory
 CHUNK_BYTES = 1 << 16  # a body is cut into pieces of this size, and small frames are merged up to it
 WHOLE_BYTES = 1 << 19  # a response that declares no more than this is sent whole, not as a stream
 MAX_DESCRIBED_FRAMES = 1024  # after one link message

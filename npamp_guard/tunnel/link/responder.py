@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from npamp_guard.core.calls import Protocol
 from npamp_guard.core.errors import NotDelivered
-from npamp_guard.core.memory import NoMemory
+from npamp_guard.core.memory import NoMemory, Reservation
 from npamp_guard.core.messages import Delivery, Hop, Request, end_to_end
 from npamp_guard.npamp.bridge import http, jsonrpc, opaque
 from npamp_guard.npamp.bridge.envelope import MAX_FIELD, Frame, FrameType
@@ -129,18 +129,20 @@ class LinkResponder:
             answer.fail(NotDelivered(objection))
             return
         request = delivery.request
-        try:
-            request.reservation = self._link.room.claim(identifier, len(request.body))
-        except NoMemory as refused:
-            answer.fail(refused)
-            return
+        reservation = request.reservation = self._link.room.reservation_for(identifier)
         answer.expect(request, message)
         self._answers[identifier] = answer
-        self._workload.start(key, request.reservation, self._serve(identifier, answer, delivery))
+        self._workload.start(key, reservation, self._serve(identifier, answer, delivery, reservation))
 
-    async def _serve(self, identifier: bytes, answer: Answer, delivery: Delivery) -> None:
+    async def _serve(
+        self, identifier: bytes, answer: Answer, delivery: Delivery, reservation: Reservation
+    ) -> None:
         try:
+            if not reservation.try_grow(size := len(delivery.request.body)):
+                await self._link.room.wait_to_grow(reservation, size)
             await answer.give(self._hop, delivery)
+        except NoMemory as refused:
+            answer.fail(refused)
         finally:
             self._answers.pop(identifier, None)
 

@@ -12,7 +12,7 @@ from npamp_guard.core.memory import NoMemory, Pool, Reservation
 from npamp_guard.core.streams import start_now
 from npamp_guard.npamp.errors import Malformed
 from npamp_guard.settings.model import Limits
-from npamp_guard.tunnel.limits import UNASKED_BYTES
+from npamp_guard.tunnel.limits import MAX_UNASKED_WAITING_BYTES, UNASKED_BYTES
 from npamp_guard.tunnel.link.messages import Credit, Message, Reserve, Reserved
 
 # Says that its sender answers `Reserve`. A guard that does not takes it for credit on an ended exchange.
@@ -25,6 +25,7 @@ class Room:
         self._send = send
         self._pool = pool
         self._limits = limits
+        self._waiting_octets = 0
         self._questions: dict[bytes, asyncio.Future[bool]] = {}
         self._promises: dict[bytes, tuple[Reservation, asyncio.Task[None]]] = {}
 
@@ -60,9 +61,23 @@ class Room:
 
     def claim(self, exchange: bytes, octets: int) -> Reservation:
         """For a message that has arrived. Raises `NoMemory` if it was not asked for and does not fit."""
-        reservation = self._withdraw(exchange) or self._pool.reserve()
+        reservation = self.reservation_for(exchange)
         reservation.grow_now(octets)
         return reservation
+
+    def reservation_for(self, exchange: bytes) -> Reservation:
+        """What was promised to the exchange, which may be nothing."""
+        return self._withdraw(exchange) or self._pool.reserve()
+
+    async def wait_to_grow(self, reservation: Reservation, octets: int) -> None:
+        """For a request that has arrived. It is held outside the budget meanwhile, so few may wait."""
+        if self._waiting_octets + octets > MAX_UNASKED_WAITING_BYTES:
+            return reservation.grow_now(octets)
+        self._waiting_octets += octets
+        try:
+            return await reservation.grow(octets)
+        finally:
+            self._waiting_octets -= octets
 
     def forget(self, exchange: bytes) -> None:
         """The exchange is over."""
