@@ -1,6 +1,7 @@
 """The addon that puts the guard's layers under every client connection, and lets mitmproxy dial nobody."""
 
 import asyncio
+import time
 from typing import Any
 
 from mitmproxy import connection, ctx, exceptions, http, tls
@@ -16,6 +17,7 @@ from npamp_guard.net.credentials import Credentials
 from npamp_guard.proxy import doorway, flows, ingress
 from npamp_guard.proxy.flow_layer import USER, FlowLayer
 from npamp_guard.proxy.lean_layer import LeanLayer
+from npamp_guard.proxy.limits import LAST_MESSAGES_SECONDS
 from npamp_guard.proxy.link import ClientExchange, ClientLink
 from npamp_guard.settings.model import Limits
 
@@ -26,6 +28,7 @@ REQUIRED_OPTIONS: dict[str, Any] = {
     "validate_inbound_headers": True,
     "ssl_insecure": False,
 }
+_POLL_SECONDS = 0.02
 
 
 class Interceptor:
@@ -42,10 +45,17 @@ class Interceptor:
         self.limits = limits
         self.memory = memory
         self._links: dict[str, ClientLink] = {}
+        self._serving: set[ClientExchange] = set()  # a WebSocket's may outlast its link
 
     def sweep(self) -> None:
         for link in list(self._links.values()):
             link.sweep()
+
+    async def pass_on_last_messages(self) -> None:
+        """For WebSockets whose app has exited, though their hang-up may not have been read yet."""
+        deadline = time.monotonic() + LAST_MESSAGES_SECONDS
+        while any(each.is_socket for each in self._serving) and time.monotonic() < deadline:
+            await asyncio.sleep(_POLL_SECONDS)
 
     async def hang_up(self) -> None:
         for link in list(self._links.values()):
@@ -121,4 +131,8 @@ class Interceptor:
         return self.credentials.user_of(request.headers.pop("proxy-authorization", ""))
 
     async def _serve(self, exchange: ClientExchange) -> None:
-        await ingress.serve(self.pipeline, self.credentials, exchange)
+        self._serving.add(exchange)
+        try:
+            await ingress.serve(self.pipeline, self.credentials, exchange)
+        finally:
+            self._serving.discard(exchange)

@@ -94,6 +94,7 @@ class ClientExchange(abc.ABC):
         self._chunks: list[bytes] = []
         self._upgraded: Pipe | None = None
         self._task: asyncio.Task[None] | None = None
+        self._cut_off: asyncio.TimerHandle | None = None
         link.exchanges.add(self)
 
     @abc.abstractmethod
@@ -119,6 +120,10 @@ class ClientExchange(abc.ABC):
     async def break_off(self, reason: str) -> None:
         """End the response so that the client cannot take it for complete."""
 
+    @property
+    def is_socket(self) -> bool:
+        return self._upgraded is not None
+
     def upgrade(self) -> Pipe:
         """What the client sends after a 101."""
         reader = self.link.reader
@@ -141,8 +146,9 @@ class ClientExchange(abc.ABC):
         """What it sent on a WebSocket before it left is still judged, and passed on."""
         if self._upgraded is None:
             return self.cancel()
-        self._upgraded.end()
-        asyncio.get_running_loop().call_later(LAST_MESSAGES_SECONDS, self.cancel)
+        if self._cut_off is None:
+            self._upgraded.end()
+            self._cut_off = asyncio.get_running_loop().call_later(LAST_MESSAGES_SECONDS, self.cancel)
         return None
 
     def cancel(self) -> None:

@@ -71,6 +71,8 @@ async def listening(
     finally:
         for server in servers:
             server.close()
+        if interceptor is not None and guard.services.run_id is not None:
+            await interceptor.pass_on_last_messages()
         await guard.drain()
         if interceptor is not None:
             await interceptor.hang_up()

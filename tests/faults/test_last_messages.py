@@ -1,13 +1,16 @@
 """An app that writes to a WebSocket and hangs up at once, as one that is exiting does."""
 
+import contextlib
 import json
+import sys
 import threading
 
 import pytest
+from websockets.exceptions import ConnectionClosedError
 from websockets.frames import Frame, Opcode
 from websockets.sync.server import serve
 
-from tests.harness import wait_for
+from tests.harness import DEFAULT, effects, wait_for
 
 
 @pytest.fixture
@@ -16,35 +19,79 @@ def server():
     sessions = []
 
     def listen(socket):
-        sessions.append([json.loads(message) for message in socket])
+        messages = []
+        with contextlib.suppress(ConnectionClosedError):
+            messages.extend(map(json.loads, socket))
+        sessions.append(messages)
 
     with serve(listen, "127.0.0.1", 0, subprotocols=["mcp"]) as listening:
         threading.Thread(target=listening.serve_forever, daemon=True).start()
         yield f"127.0.0.1:{listening.socket.getsockname()[1]}", sessions
 
 
-@pytest.mark.parametrize("paired", [False, True])
-def test_each_message_is_judged_and_only_the_allowed_arrive(launcher, connect, server, paired):
-    guard, (address, sessions) = launcher.pair().ingress if paired else launcher.guard(), server
-    app = connect(guard, tunnel_to=address)
-    app.sendall(
+def opening(address):
+    return (
         f"GET /mcp HTTP/1.1\r\nHost: {address}\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n"
         f"Sec-WebSocket-Key: {'A' * 22}==\r\nSec-WebSocket-Version: 13\r\n"
         "Sec-WebSocket-Protocol: mcp\r\n\r\n".encode()
     )
-    assert b" 101 " in app.recv(4096)
-    allowed = [
+
+
+def notifications(count):
+    return [
         {"jsonrpc": "2.0", "method": "notifications/cancelled", "params": {"requestId": number}}
-        for number in range(20)
+        for number in range(count)
     ]
-    denied = {"jsonrpc": "2.0", "id": 1, "method": "files/delete"}
-    frames = [
-        Frame(Opcode.TEXT, json.dumps(each).encode()) for each in (*allowed[:10], denied, *allowed[10:])
-    ]
-    app.sendall(b"".join(frame.serialize(mask=True) for frame in (*frames, Frame(Opcode.CLOSE, b""))))
+
+
+def last_frames(*messages):
+    frames = [Frame(Opcode.TEXT, json.dumps(each).encode()) for each in messages]
+    return b"".join(frame.serialize(mask=True) for frame in (*frames, Frame(Opcode.CLOSE, b"")))
+
+
+@pytest.mark.parametrize("paired", [False, True])
+def test_each_message_is_judged_and_only_the_allowed_arrive(launcher, connect, server, paired):
+    guard, (address, sessions) = launcher.pair().ingress if paired else launcher.guard(), server
+    app = connect(guard, tunnel_to=address)
+    app.sendall(opening(address))
+    assert b" 101 " in app.recv(4096)
+    allowed, denied = notifications(20), {"jsonrpc": "2.0", "id": 1, "method": "files/delete"}
+    app.sendall(last_frames(*allowed[:10], denied, *allowed[10:]))
     app.close()
 
     assert wait_for(lambda: sessions) == [allowed]
     assert [each["decision"] for each in guard.decisions(method="files/delete")] == ["deny"]
     assert len(guard.decisions(method="notifications/cancelled")) == len(allowed)
+    assert "Traceback" not in guard.stderr
+
+
+@pytest.mark.parametrize("flags", [[], ["--direct"]])
+def test_a_run_passes_them_on_before_it_ends(lab, server, flags):
+    (address, sessions), sent = server, notifications(200)
+    app = f"""
+import os, socket
+app = socket.create_connection(os.environ["HTTP_PROXY"].removeprefix("http://").split(":"))
+for request in b"CONNECT {address} HTTP/1.1\\r\\n\\r\\n", {opening(address)}:
+    app.sendall(request)
+    app.recv(4096)
+app.sendall({last_frames(*sent)})
+os._exit(0)
+"""
+    (lab.folder / "WARD.md").write_text(DEFAULT)
+    result = lab.cli("run", *flags, "--", sys.executable, "-S", "-c", app)
+
+    assert result.returncode == 0, result.stderr
+    assert wait_for(lambda: sessions) == [sent]
+
+
+def test_a_message_that_is_held_when_the_time_is_up_never_arrives(lab, connect, server):
+    hold = {"id": "ask", "match": {"method": "notifications/progress"}, "decision": "require_approval"}
+    guard, (address, sessions) = lab.guard(effects(rules=[hold])), server
+    app = connect(guard, tunnel_to=address)
+    app.sendall(opening(address))
+    assert b" 101 " in app.recv(4096)
+    app.sendall(last_frames(*notifications(1), {"jsonrpc": "2.0", "method": "notifications/progress"}))
+    app.close()
+
+    assert wait_for(lambda: sessions) == [notifications(1)]
     assert "Traceback" not in guard.stderr
