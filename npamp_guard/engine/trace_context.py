@@ -18,10 +18,13 @@ def trace_context_of(delivery: Delivery, facts: TraceFacts, cause: TraceParent |
     if delivery.traceparent and (peers := TraceParent.parse(delivery.traceparent, delivery.tracestate)):
         return TraceContext(peers, None, facts)
     headers = delivery.request.headers
-    if not (facts.traceparent or header(headers, b"traceparent")):
+    in_header = header(headers, b"traceparent")
+    if not (facts.traceparent or in_header):
         return TraceContext(cause, None, facts)
-    candidates = [facts.traceparent and TraceParent.parse(facts.traceparent, facts.tracestate), cause]
-    if in_header := header(headers, b"traceparent"):
-        candidates.insert(1, TraceParent.parse(in_header, header(headers, b"tracestate")))
+    candidates = [
+        facts.traceparent and TraceParent.parse(facts.traceparent, facts.tracestate),
+        in_header and TraceParent.parse(in_header, header(headers, b"tracestate")),
+        cause,
+    ]
     parent, link, *_ = *[each for each in candidates if isinstance(each, TraceParent)], None, None
     return TraceContext(parent, link, facts)

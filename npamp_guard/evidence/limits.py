@@ -1,4 +1,4 @@
-"""Every bound on the evidence. docs/audit.md and docs/tracing.md list them."""
+"""Every bound on the evidence. docs/limits.md lists them."""
 
 # The size of a field, in characters.
 NAME_CHARS = 256

@@ -128,3 +128,13 @@ async def test_the_old_pins_win_over_those_of_a_guard_that_started_on_an_empty_f
     await newcomer.swap({}, {("pins", "tool"): "changed", ("pins", "other"): "new"})
     await running.close()
     assert await newcomer.read("pins") == {"tool": "as first seen", "other": "new"}
+
+
+async def test_a_kept_answer_does_not_outlive_its_file(connect, state):
+    running = await connect()
+    assert await running.read("pins", ["tool"]) == {}
+    (state / "state.db").unlink()
+    newcomer = await connect()
+    await newcomer.swap({}, {("pins", "tool"): "new"})
+    await asyncio.sleep(0.01)  # a read looks for the file at most every few milliseconds
+    assert await running.read("pins", ["tool"]) == {"tool": "new"}
