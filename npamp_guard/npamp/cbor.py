@@ -14,6 +14,8 @@ from npamp_guard.npamp.limits import MAX_CBOR_DEPTH, MAX_CBOR_READS
 _PLAIN = frozenset({bytes, str, bool, type(None)})
 _CONTAINERS = (dict, list, tuple)
 _INTEGER_END = 1 << 64  # beyond it CBOR needs a tag
+_LONG = 1 << 16  # from here on, a string's length takes four octets
+_EMPTY_BYTES, _LONG_BYTES = b"\x40", b"\x5a"  # the initial octets of such byte strings
 
 
 def encode(value: object, *, is_flat: bool = False) -> bytes:
@@ -21,10 +23,8 @@ def encode(value: object, *, is_flat: bool = False) -> bytes:
 
     `is_flat`: the caller knows it to be an array of strings, booleans and small integers, or of such arrays.
     """
-    try:
-        return cbor2.dumps(value if is_flat else _checked(value, MAX_CBOR_DEPTH))
-    except (cbor2.CBORError, UnicodeError):
-        raise Malformed("CBOR text must be valid Unicode") from None
+    head, body = _encoded_parts(value, is_flat)
+    return head + body
 
 
 def decode(data: bytes, *, is_flat: bool = False) -> Any:
@@ -42,9 +42,25 @@ def decode(data: bytes, *, is_flat: bool = False) -> Any:
     except cbor2.CBORError:
         raise Malformed("CBOR that is broken, tagged, too deep or has too many items") from None
     # One comparison covers long forms, indefinite lengths, key order, repeated keys and trailing octets.
-    if encode(value, is_flat=is_flat) != data:
+    head, body = _encoded_parts(value, is_flat)
+    if len(data) != len(head) + len(body) or not (data.startswith(head) and data.endswith(body)):
         raise Malformed("CBOR that is not in deterministic form")
     return value
+
+
+def _encoded_parts(value: Any, is_flat: bool) -> tuple[bytes, bytes]:
+    """A long byte string that ends a map is the second part, since cbor2 would copy it several times."""
+    try:
+        if not is_flat:
+            value = _checked(value, MAX_CBOR_DEPTH)
+        if type(value) is dict and value:
+            key, last = next(reversed(value.items()))
+            if type(last) is bytes and len(last) >= _LONG:
+                head = cbor2.dumps(value | {key: b""}).removesuffix(_EMPTY_BYTES)
+                return head + _LONG_BYTES + len(last).to_bytes(4), last
+        return cbor2.dumps(value), b""
+    except (cbor2.CBORError, UnicodeError):
+        raise Malformed("CBOR text must be valid Unicode") from None
 
 
 def _checked(value: Any, depth: int) -> object:

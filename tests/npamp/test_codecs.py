@@ -165,3 +165,17 @@ def test_cbor_may_be_large_but_not_have_very_many_items():
     assert cbor.decode(cbor.encode(large)) == large
     with pytest.raises(Malformed):
         cbor.decode(cbor2.dumps([[]] * MAX_CBOR_READS))
+
+
+@pytest.mark.parametrize("size", [0xFFFF, 0x10000, 1 << 20])
+@pytest.mark.parametrize("rest", [{}, {1: b"before"}, {10: b"after"}, {1: bytes(1 << 17)}], ids=len)
+def test_a_long_string_in_a_map_has_its_one_encoding(size, rest):
+    value = {9: b"x" * size} | rest
+    data = cbor2.dumps(value, canonical=True)
+    assert cbor.encode(value) == data and cbor.decode(data) == value
+
+    head = cbor2.dumps(value[9])[:-size]
+    with_a_long_length = data.replace(head + b"x", b"\x5b" + size.to_bytes(8) + b"x")
+    for other in (with_a_long_length, data + b"x", data[:-1]):
+        with pytest.raises(Malformed):
+            cbor.decode(other)
