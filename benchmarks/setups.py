@@ -1,6 +1,7 @@
 """The things that are compared, each in processes of its own on loopback."""
 
 import contextlib
+import ctypes
 import os
 import socket
 import subprocess
@@ -18,6 +19,8 @@ from npamp_guard.policy import shipped_policy
 
 STREAMING_SCRIPT = "def responseheaders(flow):\n    flow.response.stream = True\n"
 
+_libc = ctypes.CDLL(None)
+
 
 @dataclass
 class Setup:
@@ -34,10 +37,20 @@ class Setup:
         return f"127.0.0.1:{self.port}", path if self.port == self.server else "/mcp"
 
     def cpu_seconds(self) -> float:
-        return sum(sum(process.cpu_times()[:2]) for process in self.processes)
+        return sum(map(_cpu_seconds, self.processes))
 
     def megabytes(self) -> list[int]:
         return [round(process.memory_info().rss / 1e6) for process in self.processes]
+
+
+def _cpu_seconds(process: psutil.Process) -> float:
+    """On Linux, psutil counts in ticks of 10 ms, which is 5% of some of the work here."""
+    if sys.platform != "linux":
+        return sum(process.cpu_times()[:2])
+    clock = ctypes.c_int()
+    if error := _libc.clock_getcpuclockid(process.pid, ctypes.byref(clock)):
+        raise OSError(error, os.strerror(error))
+    return time.clock_gettime(clock.value)
 
 
 def free_port() -> int:
