@@ -60,8 +60,10 @@ async def off_loop_if_slow[*Ts, T](size: int, work: Callable[[*Ts], T], *argumen
 
     It is tried on the loop first. It must call `give_up_loop` before any slow part, and is then run again.
     """
-    is_medium, began = SMALL_BYTES < size <= LARGE_BYTES, time.monotonic()
-    if is_medium and _attempt.paused_until <= began < _attempt.deadline_of_turn(began):
+    if size <= SMALL_BYTES:
+        return work(*arguments)
+    began = time.monotonic()
+    if size <= LARGE_BYTES and _attempt.paused_until <= began < _attempt.deadline_of_turn(began):
         _attempt.deadline = _attempt.turn_deadline
         try:
             return work(*arguments)
