@@ -16,9 +16,9 @@ import uvloop
 
 from benchmarks import client
 from benchmarks.setups import Bench, Setup
-from benchmarks.tables import print_table
+from benchmarks.tables import print_table, with_quartiles
 
-ROUNDS, TURNS, HISTORY_BYTES, IMAGE_BYTES, STREAMS, TOKENS = 9, 100, 900_000, 5_000_000, 200, 100
+ROUNDS, TURNS, HISTORY_BYTES, IMAGE_BYTES, STREAMS, TOKENS = 21, 100, 900_000, 5_000_000, 200, 100
 PATH = "/3/v1/chat/completions"
 _unique = itertools.count()
 
@@ -93,8 +93,8 @@ async def main(bench: Bench) -> None:
                 await work(setup)
                 rounds[-1].append(setup.cpu_seconds() - before)
         bare = median(costs[0] for costs in rounds[1:])
-        ratios = [median(costs[at] / costs[0] for costs in rounds[1:]) for at in (1, 2)]
-        rows.append([name, f"{bare:.2f}", *(f"{ratio:.2f}" for ratio in ratios)])
+        ratios = [with_quartiles(costs[at] / costs[0] for costs in rounds[1:]) for at in (1, 2)]
+        rows.append([name, f"{bare:.2f}", *ratios])
     print_table(["Work", "Bare, CPU s", "One guard, against bare", "A pair"], rows)
 
 

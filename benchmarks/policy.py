@@ -3,11 +3,11 @@
 import itertools
 import json
 import time
-from statistics import median, quantiles
+from statistics import median
 
 from benchmarks import client
 from benchmarks.setups import Bench
-from benchmarks.tables import print_table
+from benchmarks.tables import print_table, with_quartiles
 from npamp_guard.core.calls import Call, Effect, EffectSource, Protocol
 from npamp_guard.policy import Policy
 from npamp_guard.policy.paths import Anchors
@@ -81,6 +81,6 @@ async def decisions(bench: Bench) -> None:
     for (size, rules, demanding), figures in zip(works, zip(*rounds[1:], strict=True), strict=True):
         costs, shares = zip(*figures, strict=True)
         what = "1 KB with a path, a URL and a condition" if demanding else f"{size:,} KB of text"
-        share = "{1:.1%} ({0:.1%} to {2:.1%})".format(*quantiles(shares)) if size == 1 else ""
+        share = with_quartiles(shares, ".1%") if size == 1 else ""
         rows.append([what, f"{rules:,}", f"{median(costs):,.0f}", share])
     print_table(["A decision on", "Rules", "CPU µs", "Of bare mitmdump's call"], rows)

@@ -14,7 +14,7 @@ import uvloop
 from benchmarks import client
 from benchmarks.policy import decisions
 from benchmarks.setups import Bench, Setup
-from benchmarks.tables import print_table
+from benchmarks.tables import print_table, with_quartiles
 
 FASTMCP_PYTHON = Path(".venv-bench/bin/python").absolute()
 CONNECTIONS, ROUNDS, TURNS, CALLS_A_TURN = 32, 15, 6, 256
@@ -49,7 +49,7 @@ async def compare(setups: list[Setup], clients: list[list[client.Client]]) -> No
     for setup in setups:
         cpu, rate, *latencies = map(median, zip(*rounds[setup.name], strict=True))
         ratios = [figures[0] / base for figures, base in zip(rounds[setup.name], bare, strict=True)]
-        cost = [f"{cpu:,.0f}", "{1:.2f} ({0:.2f} to {2:.2f})".format(*quantiles(ratios))]
+        cost = [f"{cpu:,.0f}", with_quartiles(ratios)]
         times = [f"{latency * 1000:.1f}" for latency in latencies]
         memory = " + ".join(map(str, setup.megabytes()))
         rows.append([setup.name, *(cost if setup.processes else ["", ""]), f"{rate:,.0f}", *times, memory])
@@ -160,7 +160,7 @@ async def scaling(bench: Bench) -> None:
             (await cost(work, size, 10), await cost(work, 10 * size, 1)) for _ in range(SCALING_ROUNDS + 1)
         ]
         costs = (f"{median(each):,.0f}" for each in zip(*rounds, strict=True))
-        ratio = "{1:.1f} ({0:.1f} to {2:.1f})".format(*quantiles(large / small for small, large in rounds))
+        ratio = with_quartiles((large / small for small, large in rounds), ".1f")
         rows.append([name, f"{size:,}", *costs, ratio])
     print_table(["Through a pair", "Size", "CPU ms", "At ten times the size", "Ratio"], rows)
 

@@ -8,7 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.tables import print_table
+from benchmarks.tables import print_table, with_quartiles
 
 ROUNDS = 15
 COMMANDS = (
@@ -38,8 +38,8 @@ def main() -> None:
     rows = []
     for at, command in enumerate(COMMANDS):
         seconds = statistics.median(times[at] for times in rounds)
-        ratios = statistics.quantiles(times[at] / times[0] for times in rounds)
-        rows.append([f"`{command}`", f"{seconds:.2f}", "{1:.2f} ({0:.2f} to {2:.2f})".format(*ratios)])
+        ratio = with_quartiles(times[at] / times[0] for times in rounds)
+        rows.append([f"`{command}`", f"{seconds:.2f}", ratio])
     print_table(["Command", "CPU seconds", "Over mitmdump"], rows)
 
 

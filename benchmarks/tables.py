@@ -1,4 +1,10 @@
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from statistics import quantiles
+
+
+def with_quartiles(values: Iterable[float], form: str = ".2f") -> str:
+    low, median, high = (format(each, form) for each in quantiles(values))
+    return f"{median} ({low} to {high})"
 
 
 def print_table(heads: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
