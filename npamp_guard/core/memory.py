@@ -48,6 +48,10 @@ class MemoryBudget:
         self._waiters: list[_Waiter] = []
         self._reclaimer = heap.Reclaimer(total // 8)
 
+    @property
+    def has_waiters(self) -> bool:
+        return bool(self._waiters)
+
     def buffers(self) -> "Pool":
         """A new pool, for one stage that takes in bodies."""
         return Pool(self, self.total // 3, overdraws_alone=False)

@@ -70,10 +70,11 @@ class Pipeline:
             judge, self._labels, self._tool_calls, conversations, users, self._submit, self._memory
         )
         self._held: dict[Hashable, asyncio.Task[Response]] = {}
+        self._being_read = 0  # requests whose calls the judge has not opened yet
 
     @property
     def busy(self) -> bool:
-        return self._judge.busy
+        return self._being_read > 0 or self._judge.busy
 
     async def wind_down(self, seconds: float) -> None:
         await self._judge.wind_down(seconds)
@@ -111,11 +112,14 @@ class Pipeline:
         return await _with_errors_formatted(request, self._run(request))
 
     async def _run(self, request: RequestState, problem: Unreadable | None = None) -> Response:
+        self._being_read += 1
         try:
             await self._intake.open(request, problem)
         except BaseException:
             request.reservation.release()
             raise
+        finally:
+            self._being_read -= 1
         for key in request.exchange.cancels:
             if task := self._held.get(key):
                 task.cancel()

@@ -100,11 +100,15 @@ class Guard:
         deadline = time.monotonic() + seconds
         if self.sides.ingress is not None:
             await self.sides.ingress.pipeline.wind_down(seconds / 2)  # the rest is for the last ones taken
-        while self.sides.busy and time.monotonic() < deadline:
+        while self._is_busy and time.monotonic() < deadline:
             await asyncio.sleep(0.02)
-        if self.sides.busy:
+        if self._is_busy:
             log.warning("Stopping with calls still open after %g s (`limits.drain_seconds`)", seconds)
         await asyncio.sleep(FLUSH_SECONDS)
+
+    @property
+    def _is_busy(self) -> bool:
+        return self.sides.busy or self.services.memory.has_waiters
 
 
 @contextlib.asynccontextmanager

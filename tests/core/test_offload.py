@@ -96,8 +96,9 @@ async def test_after_work_that_overran_none_is_tried_on_the_loop_for_a_while(clo
 
 
 async def test_the_calls_of_one_turn_share_its_time(clock):
-    ran_on_the_loop = [await takes(offload.QUICK_SECONDS * 0.6, clock) for _ in range(4)]
-    assert ran_on_the_loop == [True, True, False, True]
+    assert [await takes(offload.QUICK_SECONDS * 0.6, clock) for _ in range(3)] == [True, True, False]
+    await asyncio.sleep(0)
+    assert await takes(0, clock)
 
 
 async def test_a_scan_of_many_candidates_leaves_the_loop_once_it_is_late(clock):

@@ -65,16 +65,21 @@ def test_each_message_is_judged_and_only_the_allowed_arrive(launcher, connect, s
     assert "Traceback" not in guard.stderr
 
 
-@pytest.mark.parametrize("flags", [[], ["--direct"]])
-def test_a_run_passes_them_on_before_it_ends(lab, server, flags):
-    (address, sessions), sent = server, notifications(200)
+SLOW_TO_JUDGE = {"jsonrpc": "2.0", "method": "notifications/progress", "params": {"steps": [[1]] * 60_000}}
+
+
+@pytest.mark.parametrize("sent", [notifications(200), [SLOW_TO_JUDGE]], ids=["many", "slow to judge"])
+@pytest.mark.parametrize("flags", [[], ["--direct"]], ids=["a pair", "one guard"])
+def test_a_run_passes_them_on_before_it_ends(lab, server, flags, sent):
+    address, sessions = server
+    (lab.folder / "frames").write_bytes(last_frames(*sent))
     app = f"""
 import os, socket
 app = socket.create_connection(os.environ["HTTP_PROXY"].removeprefix("http://").split(":"))
 for request in b"CONNECT {address} HTTP/1.1\\r\\n\\r\\n", {opening(address)}:
     app.sendall(request)
     app.recv(4096)
-app.sendall({last_frames(*sent)})
+app.sendall(open("frames", "rb").read())
 os._exit(0)
 """
     (lab.folder / "WARD.md").write_text(DEFAULT)

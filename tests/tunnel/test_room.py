@@ -48,17 +48,20 @@ async def full_egress(bench):
     while len(server.got) < len(held):
         await asyncio.sleep(0.01)
     rest.grow_now(8 << 20)
+    second = bench.ingress(egress.entry)
+    await second.send(delivery(b"hello", Protocol.HTTP))
     server.got.clear()
-    yield server, bench.ingress(egress.entry), freed
+    yield server, second, freed
     freed.set()
     await asyncio.gather(*held)
 
 
 @pytest.mark.parametrize("size", [100_000, 900_000])
-async def test_a_request_that_went_unasked_waits_for_memory(full_egress, size):
+async def test_a_request_that_went_unasked_waits_for_memory(full_egress, monkeypatch, size):
     server, ingress, freed = full_egress
+    monkeypatch.delattr(Room, "ask")
     call = asyncio.create_task(ingress.send(delivery(bytes(size), Protocol.HTTP)))
-    await asyncio.sleep(0.01)
+    await asyncio.sleep(0)
     await ingress.send(delivery(b"small", Protocol.HTTP))
     assert not call.done() and [each.request.body for each in server.got] == [b"small"]
 
@@ -68,12 +71,22 @@ async def test_a_request_that_went_unasked_waits_for_memory(full_egress, size):
 
 async def test_only_so_many_wait_and_the_rest_never_reach_the_server(full_egress):
     (server, ingress, freed), may_wait = full_egress, MAX_UNASKED_WAITING_BYTES // UNASKED_BYTES
-    sends = (ingress.send(delivery(bytes(UNASKED_BYTES), Protocol.HTTP)) for _ in range(may_wait + 1))
-    (last,), waiting = await asyncio.wait(map(asyncio.create_task, sends), return_when="FIRST_COMPLETED")
-    with pytest.raises(Refused) as refusal:
-        last.result()
-    assert refusal.value.verdict.rule == "guard.memory" and not server.got
+
+    async def those_that_wait():
+        sends = (ingress.send(delivery(bytes(UNASKED_BYTES), Protocol.HTTP)) for _ in range(may_wait + 1))
+        (last,), waiting = await asyncio.wait(map(asyncio.create_task, sends), return_when="FIRST_COMPLETED")
+        with pytest.raises(Refused) as refusal:
+            last.result()
+        assert refusal.value.verdict.rule == "guard.memory"
+        return waiting
+
+    for call in await those_that_wait():
+        call.cancel()
+    await asyncio.sleep(0)
+    await ingress.send(delivery(b"small", Protocol.HTTP))  # follows the cancellations
+    waiting = await those_that_wait()
+    assert len(server.got) == 1
 
     freed.set()
     await asyncio.gather(*waiting)
-    assert len(server.got) == may_wait
+    assert len(server.got) == 1 + may_wait
