@@ -25,6 +25,7 @@ from npamp_guard.core.streams import start_now
 from npamp_guard.engine.pipeline import Pipeline
 from npamp_guard.engine.relay import Tracked
 from npamp_guard.proxy import flows
+from npamp_guard.proxy.limits import SHOWN_BODY_BYTES
 
 
 @cache
@@ -50,16 +51,11 @@ async def serve(pipeline: Pipeline, delivery: Delivery) -> Response:
 
 
 async def _run(flow: http.HTTPFlow, pipeline: Pipeline, delivery: Delivery) -> Response:
-    untouched = _snapshot(flow.request)
-    if not await _tell(flow, HttpRequestHeadersHook, HttpRequestHook):
-        raise NotDelivered("an addon of the egress killed the call")
+    edited = await _as_addons_leave_it(flow, delivery)
     if flow.response is not None:
         response = _response_in(flow.response)
     else:
-        if _snapshot(flow.request) != untouched:
-            body, websocket = flow.request.raw_content or b"", delivery.request.websocket
-            delivery = replace(delivery, request=flows.request_in(flow.request, body, websocket=websocket))
-        response = await pipeline.handle(delivery, partial(flows.annotate, flow))
+        response = await pipeline.handle(edited, partial(flows.annotate, flow))
         whole = response.body if isinstance(response.body, bytes) else None
         flow.response = flows.response_out(response.status, response.headers, whole)
     try:
@@ -67,6 +63,19 @@ async def _run(flow: http.HTTPFlow, pipeline: Pipeline, delivery: Delivery) -> R
     except BaseException:
         response.close()
         raise
+
+
+async def _as_addons_leave_it(flow: http.HTTPFlow, delivery: Delivery) -> Delivery:
+    untouched = _snapshot(flow.request)
+    if not await _tell(flow, HttpRequestHeadersHook, HttpRequestHook):
+        raise NotDelivered("an addon of the egress killed the call")
+    body = flow.request.raw_content or b""
+    if flow.response is None and _snapshot(flow.request) != untouched:
+        request = flows.request_in(flow.request, body, websocket=delivery.request.websocket)
+        delivery = replace(delivery, request=request)
+    if len(body) > SHOWN_BODY_BYTES:
+        flow.request.data.content = None  # a flow lasts as long as its reply, or longer
+    return delivery
 
 
 async def _answer(flow: http.HTTPFlow, shown: http.Response, response: Response) -> Response:

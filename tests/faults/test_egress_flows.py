@@ -1,0 +1,36 @@
+"""What another addon of a stock egress sees of a request, and how long its flow keeps the body."""
+
+from npamp_guard.proxy.limits import SHOWN_BODY_BYTES
+from tests.harness import ALLOW_ALL
+from tests.harness.guards import ANY_PORT, LOOPBACK
+
+ADDON = """
+def request(flow):
+    flow.metadata["seen"] = len(flow.request.raw_content)
+    if flow.request.path == "/edit":
+        flow.request.content += b"!"
+
+def response(flow):
+    flow.response.headers["x-sizes"] = f"{flow.metadata['seen']} {len(flow.request.raw_content or b'')}"
+"""
+
+
+def test_a_large_body_is_shown_and_sent_but_not_kept(lab):
+    server, near = lab.raw(), lab.new_guard(ALLOW_ALL, "ingress")
+    far = lab.new_guard(ALLOW_ALL, "egress").in_stock("mitmdump", "egress")
+    (script := far.folder / "other.py").write_text(ADDON)
+    far.command[1:1] = ["-s", script]
+    admitted = {"name": "ingress", "key": near.key}
+    far.start({"egress": {"listen": ANY_PORT, "peers": [admitted], "upstreams": LOOPBACK}})
+    dialled = {"url": f"npamp://{far.address('egress')}", "key": far.key}
+    near.start({"ingress": {"listen": ANY_PORT, "peers": [dialled]}})
+    large = SHOWN_BODY_BYTES + 1
+
+    with near.client() as client:
+        replies = [
+            client.post(server.origin + path, content=b"a" * size)
+            for path, size in (("/", 10), ("/", large), ("/edit", large))
+        ]
+
+    assert [each.headers["x-sizes"] for each in replies] == ["10 10", f"{large} 0", f"{large} 0"]
+    assert [len(each.body) for each in server.requests] == [10, large, large + 1]
