@@ -14,6 +14,7 @@ from npamp_guard.core.copying import replace
 from npamp_guard.core.errors import Refused
 from npamp_guard.core.offload import off_loop, off_loop_if_slow
 from npamp_guard.core.permit import Permit
+from npamp_guard.core.polling import wait_while
 from npamp_guard.engine.admission import Admission
 from npamp_guard.engine.call_state import CallState, Phase
 from npamp_guard.engine.receipts import Receipt
@@ -26,8 +27,6 @@ from npamp_guard.state import StateUnavailable
 log = logging.getLogger(__name__)
 
 type Prepare = Callable[[], Awaitable[None]]
-
-WIND_DOWN_POLL_SECONDS = 0.02
 
 
 class FirstVerdict(Struct, frozen=True):
@@ -105,8 +104,7 @@ class Judge:
         Not at once, since an open call may need another to finish: the answer to a server's question.
         """
         earlier, deadline = set(self._open), time.monotonic() + seconds
-        while _any_will_end(earlier & self._open) and time.monotonic() < deadline:
-            await asyncio.sleep(WIND_DOWN_POLL_SECONDS)
+        await wait_while(lambda: _any_will_end(earlier & self._open), deadline)
         self._stopping = True
 
     async def decide(self, call: Call, objection: Verdict | None = None) -> FirstVerdict:

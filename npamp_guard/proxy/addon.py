@@ -13,6 +13,7 @@ from mitmproxy.proxy.layers.http import HTTPMode
 
 from npamp_guard.core.memory import Pool
 from npamp_guard.core.messages import Delivery
+from npamp_guard.core.polling import wait_while
 from npamp_guard.net.credentials import Credentials
 from npamp_guard.proxy import doorway, flows, ingress
 from npamp_guard.proxy.flow_layer import USER, FlowLayer
@@ -28,7 +29,6 @@ REQUIRED_OPTIONS: dict[str, Any] = {
     "validate_inbound_headers": True,
     "ssl_insecure": False,
 }
-_POLL_SECONDS = 0.02
 
 
 class Interceptor:
@@ -54,8 +54,7 @@ class Interceptor:
     async def pass_on_last_messages(self) -> None:
         """For WebSockets whose app has exited, though their hang-up may not have been read yet."""
         deadline = time.monotonic() + LAST_MESSAGES_SECONDS
-        while any(each.is_socket for each in self._serving) and time.monotonic() < deadline:
-            await asyncio.sleep(_POLL_SECONDS)
+        await wait_while(lambda: any(each.is_socket for each in self._serving), deadline)
 
     async def hang_up(self) -> None:
         for link in list(self._links.values()):

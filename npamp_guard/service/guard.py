@@ -10,6 +10,7 @@ import time
 from collections.abc import AsyncIterator
 from pathlib import Path
 
+from npamp_guard.core.polling import wait_while
 from npamp_guard.service.chores import Chores, repeating
 from npamp_guard.service.listeners import Listeners
 from npamp_guard.service.memory_watch import MemoryWatch
@@ -100,13 +101,11 @@ class Guard:
         deadline = time.monotonic() + seconds
         if self.sides.ingress is not None:
             await self.sides.ingress.pipeline.wind_down(seconds / 2)  # the rest is for the last ones taken
-        while self._is_busy and time.monotonic() < deadline:
-            await asyncio.sleep(0.02)
-        if self._is_busy:
+        await wait_while(self._is_busy, deadline)
+        if self._is_busy():
             log.warning("Stopping with calls still open after %g s (`limits.drain_seconds`)", seconds)
         await asyncio.sleep(FLUSH_SECONDS)
 
-    @property
     def _is_busy(self) -> bool:
         return self.sides.busy or self.services.memory.has_waiters
 

@@ -1,0 +1,13 @@
+"""Waiting, as a guard stops, for work that nothing announces the end of."""
+
+import asyncio
+import time
+from collections.abc import Callable
+
+POLL_SECONDS = 0.02
+
+
+async def wait_while(condition: Callable[[], bool], deadline: float) -> None:
+    """`deadline` is by `time.monotonic`."""
+    while condition() and time.monotonic() < deadline:
+        await asyncio.sleep(POLL_SECONDS)
