@@ -1,6 +1,5 @@
 """An app that writes to a WebSocket and hangs up at once, as one that is exiting does."""
 
-import contextlib
 import json
 import sys
 import threading
@@ -14,14 +13,22 @@ from tests.harness import DEFAULT, effects, wait_for
 
 
 @pytest.fixture
-def server():
+def cut_off():
+    """How each session ended that had no closing handshake."""
+    return []
+
+
+@pytest.fixture
+def server(cut_off):
     """Its address, and the messages of each session that has ended."""
     sessions = []
 
     def listen(socket):
         messages = []
-        with contextlib.suppress(ConnectionClosedError):
+        try:
             messages.extend(map(json.loads, socket))
+        except ConnectionClosedError as error:
+            cut_off.append(error)
         sessions.append(messages)
 
     with serve(listen, "127.0.0.1", 0, subprotocols=["mcp"]) as listening:
@@ -50,7 +57,7 @@ def last_frames(*messages):
 
 
 @pytest.mark.parametrize("paired", [False, True])
-def test_each_message_is_judged_and_only_the_allowed_arrive(launcher, connect, server, paired):
+def test_each_message_is_judged_and_only_the_allowed_arrive(launcher, connect, server, cut_off, paired):
     guard, (address, sessions) = launcher.pair().ingress if paired else launcher.guard(), server
     app = connect(guard, tunnel_to=address)
     app.sendall(opening(address))
@@ -59,7 +66,7 @@ def test_each_message_is_judged_and_only_the_allowed_arrive(launcher, connect, s
     app.sendall(last_frames(*allowed[:10], denied, *allowed[10:]))
     app.close()
 
-    assert wait_for(lambda: sessions) == [allowed]
+    assert wait_for(lambda: sessions) == [allowed] and not cut_off
     assert [each["decision"] for each in guard.decisions(method="files/delete")] == ["deny"]
     assert len(guard.decisions(method="notifications/cancelled")) == len(allowed)
     assert "Traceback" not in guard.stderr
