@@ -1,7 +1,9 @@
-"""What another addon of a stock egress sees of a request, and how long its flow keeps the body."""
+"""What another addon of a stock egress can do to a request, and how long its flow keeps the body."""
+
+import pytest
 
 from npamp_guard.proxy.limits import SHOWN_BODY_BYTES
-from tests.harness import ALLOW_ALL
+from tests.harness import ALLOW_ALL, DEFAULT
 from tests.harness.guards import ANY_PORT, LOOPBACK
 
 ADDON = """
@@ -9,22 +11,32 @@ def request(flow):
     flow.metadata["seen"] = len(flow.request.raw_content)
     if flow.request.path == "/edit":
         flow.request.content += b"!"
+    elif flow.request.path == "/kill":
+        flow.kill()
+    elif flow.request.path == "/escalate":
+        flow.request.method = "PURGE"  # unknown, and so destructive
 
 def response(flow):
     flow.response.headers["x-sizes"] = f"{flow.metadata['seen']} {len(flow.request.raw_content or b'')}"
 """
 
 
-def test_a_large_body_is_shown_and_sent_but_not_kept(lab):
-    server, near = lab.raw(), lab.new_guard(ALLOW_ALL, "ingress")
-    far = lab.new_guard(ALLOW_ALL, "egress").in_stock("mitmdump", "egress")
+@pytest.fixture
+def near(lab):
+    """The ingress, whose egress has the addon."""
+    near = lab.new_guard(ALLOW_ALL, "ingress")
+    far = lab.new_guard(DEFAULT, "egress").in_stock("mitmdump", "egress")
     (script := far.folder / "other.py").write_text(ADDON)
     far.command[1:1] = ["-s", script]
     admitted = {"name": "ingress", "key": near.key}
     far.start({"egress": {"listen": ANY_PORT, "peers": [admitted], "upstreams": LOOPBACK}})
     dialled = {"url": f"npamp://{far.address('egress')}", "key": far.key}
     near.start({"ingress": {"listen": ANY_PORT, "peers": [dialled]}})
-    large = SHOWN_BODY_BYTES + 1
+    return near
+
+
+def test_a_large_body_is_shown_and_sent_but_not_kept(lab, near):
+    server, large = lab.raw(), SHOWN_BODY_BYTES + 1
 
     with near.client() as client:
         replies = [
@@ -34,3 +46,14 @@ def test_a_large_body_is_shown_and_sent_but_not_kept(lab):
 
     assert [each.headers["x-sizes"] for each in replies] == ["10 10", f"{large} 0", f"{large} 0"]
     assert [len(each.body) for each in server.requests] == [10, large, large + 1]
+
+
+def test_a_call_that_is_killed_or_edited_into_a_denied_one_never_arrives(lab, near):
+    server = lab.raw()
+    with near.client() as client:
+        killed, escalated, plain = [
+            client.post(server.origin + path, content=path) for path in ("/kill", "/escalate", "/")
+        ]
+
+    assert killed.is_server_error and escalated.status_code == 403 and plain.is_success
+    assert [each.body for each in server.requests] == [b"/"]

@@ -30,7 +30,7 @@ async def test_only_a_small_request_or_a_lone_medium_one_goes_unasked(
 
 
 @pytest.fixture
-async def full_egress(bench):
+async def full_egress(bench, request):
     """Its server, another ingress that may dial it, and the event that frees its memory."""
     freed = asyncio.Event()
 
@@ -40,7 +40,7 @@ async def full_egress(bench):
         return Response(204)
 
     server = Server(reply)
-    egress = await bench.egress(server, limits={"memory_bytes": 32 << 20})
+    egress = await bench.egress(server, limits={"memory_bytes": 32 << 20, **getattr(request, "param", {})})
     first = bench.ingress(egress.entry)
     sizes = (8 << 20, 16 << 20)  # the second overdraws the pool
     held = [asyncio.create_task(first.send(delivery(bytes(size), Protocol.HTTP))) for size in sizes]
@@ -90,3 +90,15 @@ async def test_only_so_many_wait_and_the_rest_never_reach_the_server(full_egress
     freed.set()
     await asyncio.gather(*waiting)
     assert len(server.got) == 1 + may_wait
+
+
+@pytest.mark.parametrize("full_egress", [{"request_seconds": 2}], indirect=True)
+async def test_one_that_waits_in_vain_is_refused_and_never_sent(full_egress):
+    server, ingress, freed = full_egress
+    with pytest.raises(Refused) as refusal:
+        await ingress.send(delivery(bytes(100_000), Protocol.HTTP))
+    assert refusal.value.verdict.rule == "guard.memory"
+
+    freed.set()
+    await ingress.send(delivery(b"the next", Protocol.HTTP))
+    assert [each.request.body for each in server.got] == [b"the next"]
