@@ -181,12 +181,19 @@ def test_so_is_one_that_is_made_during_the_run(app):
     assert not was_reached(server)
 
 
-@pytest.mark.skipif(linux.landlock_version() < LANDLOCK_UNIX_SOCKETS, reason="this needs Linux 7.1")
-def test_a_shared_socket_and_the_apps_own_can_be_reached(app):
+def test_a_shared_socket_and_the_apps_own_can_be_reached_only_from_linux_7_1(app):
     shared = app.project.servers["~/shared.sock"]
-    app(f"socket.socket(socket.AF_UNIX).connect({shared.getsockname()!r})")
-    assert was_reached(shared)
-    assert "inside" in app("talk(listen('own.sock', socket.AF_UNIX), b'hello', socket.AF_UNIX)")
+    connect = f"socket.socket(socket.AF_UNIX).connect({shared.getsockname()!r})"
+    talk = "talk(listen('own.sock', socket.AF_UNIX), b'hello', socket.AF_UNIX)"
+    if linux.landlock_version() >= LANDLOCK_UNIX_SOCKETS:
+        app(connect)
+        assert was_reached(shared)
+        assert "inside" in app(talk)
+    else:
+        app.fails(connect)
+        assert not was_reached(shared)
+        app.fails(talk)
+        assert "Unix sockets" in app.stderr
 
 
 def test_an_older_kernel_keeps_the_app_from_all_unix_sockets_and_says_so(new_project):
