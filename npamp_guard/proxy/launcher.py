@@ -8,7 +8,8 @@ from pathlib import Path
 
 import cryptography.hazmat.backends.openssl  # noqa: F401 (or the first TLS handshake would import it)
 from mitmproxy import ctx, master, options, platform
-from mitmproxy.addons import proxyserver, tlsconfig
+from mitmproxy.addons.proxyserver import Proxyserver
+from mitmproxy.addons.tlsconfig import TlsConfig
 from mitmproxy.proxy.mode_servers import ServerInstance
 
 from npamp_guard.core.errors import CannotListen, InputError
@@ -23,8 +24,8 @@ def embed(folder: Path) -> None:
     logging.getLogger("mitmproxy").setLevel(logging.WARNING)
     embedded = master.Master(options.Options(confdir=str(folder)))
     embedded._legacy_log_events.uninstall()
-    certificates = tlsconfig.TlsConfig()
-    embedded.addons.add(proxyserver.Proxyserver(), certificates)
+    certificates = TlsConfig()
+    embedded.addons.add(Proxyserver(), certificates)
     embedded.options.update(**REQUIRED_OPTIONS, server=False, mode=[])
     with (folder / "ca.lock").open("w") as lock:  # guards that start together must not each make a CA
         fcntl.flock(lock, fcntl.LOCK_EX)

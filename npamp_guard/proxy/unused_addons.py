@@ -1,6 +1,6 @@
-"""mitmproxy imports all its addons, and two bring Flask and an LDAP client: a sixth of a guard's start.
+"""mitmproxy imports all its addons, and with them Flask, Werkzeug and an LDAP client. A guard needs few.
 
-With this finder, the standard `LazyLoader` runs those two modules only if something uses them.
+With this finder, the standard `LazyLoader` runs an addon's module only if something uses it.
 """
 
 from collections.abc import Sequence
@@ -8,14 +8,14 @@ from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import LazyLoader
 from types import ModuleType
 
-_NAMES = ("mitmproxy.addons.onboarding", "mitmproxy.addons.proxyauth")
+_ADDONS = "mitmproxy.addons."
 
 
 class LazyFinder:
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name, path, target) if name in _NAMES else None
+        spec = PathFinder.find_spec(name, path, target) if name.startswith(_ADDONS) else None
         if spec is not None and spec.loader is not None:
             spec.loader = LazyLoader(spec.loader)
         return spec

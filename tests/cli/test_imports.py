@@ -1,6 +1,8 @@
 """A command loads only what it uses, and a guard has loaded it all before its first call."""
 
 import re
+import subprocess
+import sys
 
 from tests.e2e.operating import result_of
 from tests.harness import call, effects, then
@@ -23,7 +25,8 @@ def test_a_plain_run_loads_no_optional_part(lab):
     lab.cli("init")
     modules = imported(lab.cli("run", "--", "true", env=LISTING_IMPORTS).stderr)
     assert "mitmproxy" in modules
-    libraries = "cel flask httpx ldap3 mcp opentelemetry prometheus_client redis rich starlette uvicorn"
+    assert not modules & {"flask", "ldap3", "werkzeug"}  # which mitmproxy's other addons use
+    libraries = "cel httpx mcp opentelemetry prometheus_client redis rich starlette uvicorn"
     assert not modules & {*libraries.split(), "npamp_guard.console", "npamp_guard.rollout"}
 
 
@@ -46,3 +49,12 @@ def test_no_call_waits_for_an_import(lab):
         before, _, after = guard.stderr.partition("npamp-guard: ready")
         assert "mitmproxy" in imported(before)
         assert sorted(imported(after)) == []
+
+
+def test_a_program_that_imports_the_guard_first_still_has_all_of_mitmproxys_addons():
+    names = "import mitmproxy.addons as a; print([type(each).__name__ for each in a.default_addons()])"
+    plain, beside_the_guard = (
+        subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+        for code in (names, f"import npamp_guard.addons; {names}")
+    )
+    assert "MapLocal" in plain and beside_the_guard == plain
