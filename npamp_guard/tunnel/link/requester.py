@@ -105,21 +105,22 @@ class LinkRequester:
             raise NotDelivered(self._retired)
 
     async def send(self, delivery: Delivery) -> Response:
-        request = delivery.request
-        if len(request.body) > (limit := self._link.theirs.body_bytes):
+        request, size = delivery.request, len(delivery.request.body)
+        if size > (limit := self._link.theirs.body_bytes):
             reason = f"The request is larger than the {limit} bytes that peer {self.channel.name} takes."
             raise Refused(denial("limits.body_bytes", reason, "Raise `limits.body_bytes` on the egress."))
         identifier = b"%x" % next(self._numbers)
-        is_large = self._link.room.must_ask(len(request.body))
-        has_asked = is_large and not self._may_go_unasked(len(request.body))
+        asks = self._link.room.must_ask(size) and not self._may_go_unasked(size)
         try:
-            await self._link.make_room(identifier, len(request.body) if has_asked else 0)
+            if asks:
+                await self._link.room.ask(identifier, size)
+            await self._link.writable()
             if not self.usable:
                 name = self.channel.name
                 raise NotDelivered(f"the association with peer {name} ended before the request was sent")
             self._open(identifier, delivery)
         except BaseException as error:
-            if has_asked:
+            if asks:
                 self._link.send(Cancel(identifier))
             if isinstance(error, Malformed):
                 raise NotDelivered(f"the request cannot be carried: {error}") from None
