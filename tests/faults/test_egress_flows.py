@@ -7,6 +7,8 @@ from tests.harness import ALLOW_ALL, DEFAULT
 from tests.harness.guards import ANY_PORT, LOOPBACK
 
 ADDON = """
+from mitmproxy import http
+
 def request(flow):
     flow.metadata["seen"] = len(flow.request.raw_content)
     if flow.request.path == "/edit":
@@ -15,6 +17,8 @@ def request(flow):
         flow.kill()
     elif flow.request.path == "/escalate":
         flow.request.method = "PURGE"  # unknown, and so destructive
+    elif flow.request.path == "/answer":
+        flow.response = http.Response.make(200, b"from the addon")
 
 def response(flow):
     flow.response.headers["x-sizes"] = f"{flow.metadata['seen']} {len(flow.request.raw_content or b'')}"
@@ -57,3 +61,10 @@ def test_a_call_that_is_killed_or_edited_into_a_denied_one_never_arrives(lab, ne
 
     assert killed.is_server_error and escalated.status_code == 403 and plain.is_success
     assert [each.body for each in server.requests] == [b"/"]
+
+
+def test_a_call_that_an_addon_answers_goes_no_further(lab, near):
+    server = lab.raw()
+    with near.client() as client:
+        assert client.post(server.origin + "/answer", content="hello").text == "from the addon"
+    assert server.requests == []
