@@ -58,7 +58,7 @@ def ascii_host(host: str) -> str:
 
 
 def request_out(request: Request) -> http.Request:
-    return http.Request(
+    shown = http.Request(
         host=request.host,
         port=request.port,
         method=request.method.encode("latin-1"),
@@ -67,11 +67,14 @@ def request_out(request: Request) -> http.Request:
         path=request.target.encode("latin-1"),
         http_version=b"HTTP/1.1",
         headers=http.Headers(onward_headers(request)),
-        content=request.body,
+        content=None,
         trailers=None,
         timestamp_start=time.time(),
         timestamp_end=time.time(),
     )
+    # The constructor leaves its arguments in a reference cycle, which would keep the body past its call.
+    shown.data.content = request.body
+    return shown
 
 
 def response_out(status: int, headers: Headers, content: bytes | None = None) -> http.Response:
