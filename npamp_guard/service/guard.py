@@ -107,7 +107,7 @@ class Guard:
         await asyncio.sleep(FLUSH_SECONDS)
 
     def _is_busy(self) -> bool:
-        return self.sides.busy or self.services.memory.has_waiters
+        return self.sides.busy or self.services.memory.is_in_use
 
 
 @contextlib.asynccontextmanager

@@ -130,12 +130,8 @@ def test_a_flood_of_handshakes(pair, witness, connect):
     assert_back_in_service(witness, pair)
 
 
-@pytest.mark.parametrize("side", ["ingress", "egress"])
-def test_sigterm_lets_a_call_in_flight_finish(pair, witness, background, side):
-    def finish_later(exchange):
-        reached.set()
-        released.wait(PATIENCE)
-        witness.succeed(exchange)
+def terminate(guard, side):
+    """Returns once its listener has closed."""
 
     def is_draining():
         with contextlib.suppress(httpx.NetworkError), httpx.Client(trust_env=False, timeout=0.2) as client:
@@ -144,16 +140,47 @@ def test_sigterm_lets_a_call_in_flight_finish(pair, witness, background, side):
             return False
         return True
 
+    guard.process.send_signal(signal.SIGTERM)
+    wait_for(is_draining, "the listener to close")
+
+
+@pytest.mark.parametrize("side", ["ingress", "egress"])
+def test_sigterm_lets_a_call_in_flight_finish(pair, witness, background, side):
+    def finish_later(exchange):
+        reached.set()
+        released.wait(PATIENCE)
+        witness.succeed(exchange)
+
     reached, released, guard = threading.Event(), threading.Event(), getattr(pair, side)
     witness.on_call = finish_later
     outcome = background(witness.call, pair)
     assert reached.wait(PATIENCE)
-    guard.process.send_signal(signal.SIGTERM)
-    wait_for(is_draining, "the listener to close")
+    terminate(guard, side)
     released.set()
     assert outcome.result() is None and guard.process.wait(PATIENCE) == 0
     guard.start()
     assert_back_in_service(witness, pair)
+
+
+@pytest.mark.parametrize("uploads", [1, 2], ids=["arriving", "and one that waits for memory"])
+def test_an_upload_at_sigterm_is_told_to_retry_and_never_sent(
+    launcher, witness, connect, background, uploads
+):
+    guard = launcher.guard(limits={"memory_bytes": "16MiB", "drain_seconds": 30})
+    body = bytes(24 << 20)  # more than the kernel's buffers take, so `sendall` waits for the guard
+    fields = f"Host: {witness.address}\r\nContent-Length: {len(body) + 1}\r\n"
+    request = f"PUT {witness.url} HTTP/1.1\r\n{fields}\r\n".encode() + body
+    first, *others = sockets = [connect(guard) for _ in range(uploads)]
+    first.sendall(request)
+    waiting = [background(each.sendall, request + b"!") for each in others]
+
+    terminate(guard, "ingress")
+    time.sleep(0.5)  # by which a guard with nothing to wait for has gone
+    assert not any(each.done() for each in waiting)
+    first.sendall(b"!")
+
+    assert [each.recv(12) for each in sockets] == [b"HTTP/1.1 503"] * uploads
+    assert guard.process.wait(PATIENCE) == 0 and witness.arrived == []
 
 
 def test_a_call_on_an_open_connection_after_sigterm_is_answered_or_never_sent(launcher, witness):
