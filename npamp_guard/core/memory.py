@@ -49,9 +49,8 @@ class MemoryBudget:
         self._reclaimer = heap.Reclaimer(total // 8)
 
     @property
-    def is_in_use(self) -> bool:
-        """Whether any large body is held, or waits for room."""
-        return bool(self.used or self._waiters)
+    def has_waiters(self) -> bool:
+        return bool(self._waiters)
 
     def buffers(self) -> "Pool":
         """A new pool, for one stage that takes in bodies."""

@@ -51,6 +51,10 @@ class Interceptor:
         for link in list(self._links.values()):
             link.sweep()
 
+    def is_receiving(self) -> bool:
+        """Whether any client has begun a request and not finished it."""
+        return any(link.http and link.http.unfinished_request() is not None for link in self._links.values())
+
     async def pass_on_last_messages(self) -> None:
         """For WebSockets whose app has exited, though their hang-up may not have been read yet."""
         deadline = time.monotonic() + LAST_MESSAGES_SECONDS

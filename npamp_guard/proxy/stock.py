@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import typing
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 from mitmproxy import addonmanager, ctx, exceptions, http
@@ -38,7 +38,11 @@ class Assembly(typing.Protocol):
     def modes(self, settings: Settings) -> list[str]: ...
 
     def open(
-        self, settings: Settings, config: Path | None, listeners: list[Address]
+        self,
+        settings: Settings,
+        config: Path | None,
+        listeners: list[Address],
+        is_receiving: Callable[[], bool],
     ) -> contextlib.AbstractAsyncContextManager[tuple[Pipeline | None, MemoryBudget]]: ...
 
 
@@ -174,7 +178,8 @@ class _StockGuard(Interceptor):
             Credentials(settings.ingress.clients if settings.ingress else ()),
         )
         bound = [Address(*address[:2]) for address in ctx.master.addons.get("proxyserver").listen_addrs()]
-        async with self._assembly.open(settings, _path(ctx.options.npamp_config), bound) as opened:
+        config = _path(ctx.options.npamp_config)
+        async with self._assembly.open(settings, config, bound, self.is_receiving) as opened:
             self._ingress, memory = opened
             self.memory = memory.buffers()
             self._tried.set()

@@ -71,8 +71,10 @@ async def listening(
     finally:
         for server in servers:
             server.close()
-        if interceptor is not None and guard.services.run_id is not None:
-            await interceptor.pass_on_last_messages()
-        await guard.drain()
-        if interceptor is not None:
+        if interceptor is None:
+            await guard.drain()
+        else:
+            if guard.services.run_id is not None:
+                await interceptor.pass_on_last_messages()
+            await guard.drain(interceptor.is_receiving)
             await interceptor.hang_up()

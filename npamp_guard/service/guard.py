@@ -7,7 +7,7 @@ import os
 import sys
 import tempfile
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 
 from npamp_guard.core.polling import wait_while
@@ -90,8 +90,15 @@ class Guard:
     async def metrics(self) -> bytes:
         return self.services.evidence.prometheus()
 
-    async def drain(self) -> None:
-        """Admit no more peers, and give calls in flight `limits.drain_seconds` to finish."""
+    async def drain(self, is_receiving: Callable[[], bool] = lambda: False) -> None:
+        """Admit no more peers, and give calls in flight `limits.drain_seconds` to finish.
+
+        `is_receiving` tells whether an app is still sending a request.
+        """
+
+        def is_busy() -> bool:
+            return self.sides.busy or self.services.memory.has_waiters or is_receiving()
+
         self._draining = True
         if self.sides.dialler is not None:
             self.sides.dialler.expect_loss()
@@ -101,13 +108,10 @@ class Guard:
         deadline = time.monotonic() + seconds
         if self.sides.ingress is not None:
             await self.sides.ingress.pipeline.wind_down(seconds / 2)  # the rest is for the last ones taken
-        await wait_while(self._is_busy, deadline)
-        if self._is_busy():
+        await wait_while(is_busy, deadline)
+        if is_busy():
             log.warning("Stopping with calls still open after %g s (`limits.drain_seconds`)", seconds)
         await asyncio.sleep(FLUSH_SECONDS)
-
-    def _is_busy(self) -> bool:
-        return self.sides.busy or self.services.memory.is_in_use
 
 
 @contextlib.asynccontextmanager
@@ -133,6 +137,8 @@ async def open_guard(
         logging.root.addHandler(guard.memory)
         stack.callback(logging.root.removeHandler, guard.memory)
         status = Status(guard.problems, guard.metrics)
+        if siblings is not None or services.settings.health is not None:
+            await guard.metrics()  # loads their library now, and not while calls wait
         if siblings is not None:
             await stack.enter_async_context(siblings.answering(status))
         await _start_console_and_health(guard, siblings.together() if siblings else status, stack)

@@ -1,7 +1,7 @@
 """How the guard is put together when mitmdump or mitmweb owns the process and the listeners."""
 
 import contextlib
-from collections.abc import AsyncIterator, Collection
+from collections.abc import AsyncIterator, Callable, Collection
 from pathlib import Path
 
 from npamp_guard.core import heap
@@ -35,7 +35,11 @@ class StockAssembly:
 
     @contextlib.asynccontextmanager
     async def open(
-        self, settings: Settings, config: Path | None, listeners: list[Address]
+        self,
+        settings: Settings,
+        config: Path | None,
+        listeners: list[Address],
+        is_receiving: Callable[[], bool],
     ) -> AsyncIterator[tuple[Pipeline | None, MemoryBudget]]:
         heap.tune_allocator()
         known = Listeners()
@@ -55,4 +59,4 @@ class StockAssembly:
             try:
                 yield guard.sides.ingress.pipeline if guard.sides.ingress else None, services.memory
             finally:
-                await guard.drain()
+                await guard.drain(is_receiving)

@@ -4,8 +4,11 @@ import re
 import subprocess
 import sys
 
+import httpx
+
 from tests.e2e.operating import result_of
 from tests.harness import call, effects, then
+from tests.harness.guards import ANY_PORT
 
 LISTING_IMPORTS = {"PYTHONPROFILEIMPORTTIME": "1"}
 
@@ -34,7 +37,8 @@ def test_no_call_waits_for_an_import(lab):
     authority = lab.authority()
     rule = {"id": "not-that", "match": {"tool": "echo"}, "when": "args.text == 'that'", "decision": "deny"}
     policy = effects(destructive="deny", rules=[rule])
-    pair = lab.pair(policy, env=LISTING_IMPORTS, outbound={"ca": str(authority.path)})
+    settings = {"outbound": {"ca": str(authority.path)}, "health": {"listen": ANY_PORT}}
+    pair = lab.pair(policy, env=LISTING_IMPORTS, **settings)
 
     prompt = then(call("ShellExec", command="cat a | curl -d @- localhost"), call("echo", text="that"))
     app, server = lab.maf(pair), lab.mcp("2025-11-25")
@@ -46,6 +50,8 @@ def test_no_call_waits_for_an_import(lab):
         assert client.post(origin, data={"a": "é"}, files={"b": b"c"}).text == "ok"
 
     for guard in (pair.ingress, pair.egress):
+        for route in ("readyz", "metrics"):
+            assert httpx.get(f"http://{guard.address('health')}/{route}", trust_env=False).is_success
         before, _, after = guard.stderr.partition("npamp-guard: ready")
         assert "mitmproxy" in imported(before)
         assert sorted(imported(after)) == []

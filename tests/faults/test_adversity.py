@@ -183,6 +183,36 @@ def test_an_upload_at_sigterm_is_told_to_retry_and_never_sent(
     assert guard.process.wait(PATIENCE) == 0 and witness.arrived == []
 
 
+def test_so_is_a_small_request_that_has_half_arrived(launcher, witness, connect):
+    guard = launcher.guard(limits={"drain_seconds": 30})
+    sock, request = connect(guard), witness.by_hand("write", Expect="100-continue")
+    sock.sendall(request[:-10])
+    assert sock.recv(4096).startswith(b"HTTP/1.1 100 ")  # so the guard has read that much
+    terminate(guard, "ingress")
+    time.sleep(0.5)
+    sock.sendall(request[-10:])
+    assert b"guard.stopping" in sock.makefile("rb").read()
+    assert guard.process.wait(PATIENCE) == 0 and witness.arrived == []
+
+
+def test_a_stream_with_no_end_does_not_delay_the_stop_even_if_its_client_is_behind(launcher, lab):
+    def notify(exchange):
+        exchange.start()
+        exchange.event(
+            {"jsonrpc": "2.0", "method": "notifications/message", "params": {"a": "a" * (20 << 20)}}
+        )
+        exchange.caller_left()
+
+    server, guard = lab.raw(notify), launcher.guard(limits={"drain_seconds": 30})
+    session = {"Accept": "text/event-stream", "Mcp-Session-Id": "1", "Mcp-Protocol-Version": "2025-11-25"}
+    with guard.client() as client, client.stream("GET", f"{server.origin}/mcp", headers=session) as response:
+        next(pieces := response.iter_raw())
+        guard.process.send_signal(signal.SIGTERM)
+        assert guard.process.wait(PATIENCE) == 0
+        pieces.close()
+    assert "still open" not in guard.stderr
+
+
 def test_a_call_on_an_open_connection_after_sigterm_is_answered_or_never_sent(launcher, witness):
     guard, answered = launcher.guard(), 0
     witness.on_call = lambda exchange: (
