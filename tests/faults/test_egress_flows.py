@@ -1,5 +1,7 @@
 """What another addon of a stock egress can do to a request, and how long its flow keeps the body."""
 
+import contextlib
+
 import pytest
 
 from npamp_guard.proxy.limits import SHOWN_BODY_BYTES
@@ -26,14 +28,15 @@ def response(flow):
 
 
 @pytest.fixture
-def near(lab):
+def near(lab, request):
     """The ingress, whose egress has the addon."""
     near = lab.new_guard(ALLOW_ALL, "ingress")
     far = lab.new_guard(DEFAULT, "egress").in_stock("mitmdump", "egress")
     (script := far.folder / "other.py").write_text(ADDON)
     far.command[1:1] = ["-s", script]
     admitted = {"name": "ingress", "key": near.key}
-    far.start({"egress": {"listen": ANY_PORT, "peers": [admitted], "upstreams": LOOPBACK}})
+    section = {"listen": ANY_PORT, "peers": [admitted], "upstreams": LOOPBACK}
+    far.start({"egress": section, "limits": getattr(request, "param", {})})
     dialled = {"url": f"npamp://{far.address('egress')}", "key": far.key}
     near.start({"ingress": {"listen": ANY_PORT, "peers": [dialled]}})
     return near
@@ -68,3 +71,12 @@ def test_a_call_that_an_addon_answers_goes_no_further(lab, near):
     with near.client() as client:
         assert client.post(server.origin + "/answer", content="hello").text == "from the addon"
     assert server.requests == []
+
+
+@pytest.mark.parametrize("near", [{"memory_bytes": "16MiB", "request_seconds": 3}], indirect=True)
+def test_an_edited_request_holds_no_memory_while_its_reply_lasts(lab, near):
+    server = lab.raw(lambda exchange: (exchange.start(), exchange.event({}), exchange.caller_left()))
+    with near.client() as client, contextlib.ExitStack() as open_streams:
+        for _ in range(4):  # more than that memory holds
+            stream = client.stream("POST", server.origin + "/edit", content=b"a" * (3 << 20))
+            assert open_streams.enter_context(stream).status_code == 200
