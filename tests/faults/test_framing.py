@@ -90,3 +90,14 @@ def test_both_layers_forward_the_same_requests_up_to_where_one_refuses(lab):
         assert ours[:both] == theirs[:both], f"case {case}"
     whole = [ours for ours, theirs in zip(lean, stock, strict=True) if ours == theirs and len(ours) > 1]
     assert len(whole) > CASES / 5
+
+
+def test_a_client_that_waits_to_be_asked_for_its_body_is_asked(launcher, witness, connect):
+    head, _, body = witness.by_hand("write", Expect="100-continue").partition(b"\r\n\r\n")
+    sock = connect(launcher.guard())
+    answers = sock.makefile("rb")
+    sock.sendall(head + b"\r\n\r\n")
+    assert answers.readline().startswith(b"HTTP/1.1 100 ") and witness.arrived == []
+    sock.sendall(body)
+    assert b"HTTP/1.1 200 " in answers.read()
+    assert [seen.body for seen in witness.arrived] == [body]
