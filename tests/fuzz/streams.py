@@ -13,7 +13,7 @@ _WIRES = [(wire, parsed_for(wire, stream=True)) for wire in WIRES.values()]
 _DENIED = Use("b", "drop_table", {"path": "secret"})
 
 
-def _in_pieces(data, size):
+def in_pieces(data, size):
     return [data[at : at + size] for at in range(0, len(data), size)]
 
 
@@ -36,7 +36,7 @@ def _requests_in(pieces):
 
 def fuzz_requests(data):
     """Where TCP cuts the bytes makes no difference."""
-    assert _requests_in([data]) == _requests_in(_in_pieces(data, 1 + len(data) % 7))
+    assert _requests_in([data]) == _requests_in(in_pieces(data, 1 + len(data) % 7))
 
 
 def request_seeds():
@@ -51,7 +51,7 @@ def request_seeds():
 def fuzz_model_stream(data):
     """The first octet picks the API. No client finds the denied call in what comes out."""
     wire, parsed = _WIRES[(data[0] if data else 0) % len(_WIRES)]
-    pieces = _in_pieces(data[1:], 64 + len(data) % 64)
+    pieces = in_pieces(data[1:], 64 + len(data) % 64)
     try:
         released, _ = _LOOP.run_until_complete(inspect(parsed, wire.stream_type, pieces, Turn("secret")))
     except TooLarge:

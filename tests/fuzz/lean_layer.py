@@ -1,0 +1,104 @@
+"""A fuzz target for the lean layer, with mitmproxy's real layer machinery and no socket."""
+
+import asyncio
+import contextlib
+
+from mitmproxy import connection, options
+from mitmproxy.proxy import commands, events
+from mitmproxy.proxy.context import Context
+from mitmproxy.proxy.layers.http import HTTPMode
+
+from npamp_guard.core.memory import MemoryBudget
+from npamp_guard.net.credentials import Credentials
+from npamp_guard.proxy.lean_layer import LeanLayer
+from npamp_guard.proxy.pacing import PausableReader
+from npamp_guard.settings.model import Limits
+from npamp_guard.settings.values import Address
+from tests.fuzz.streams import in_pieces
+
+_LOOP = asyncio.new_event_loop()
+_LIMITS, _OPTIONS = Limits(), options.Options()
+_OPTIONS.add_option("validate_inbound_headers", bool, True, "")  # these are the proxyserver addon's
+_OPTIONS.add_option("keep_host_header", bool, True, "")
+_OPTIONS.add_option("connection_strategy", str, "lazy", "")
+for _name in ("stream_large_bodies", "body_size_limit"):
+    _OPTIONS.add_option(_name, str, "", "")
+
+
+class _Link:
+    """Stands in for a client's connection, and answers every request at once."""
+
+    limits, user, listener, has_unsent_data = _LIMITS, None, Address("127.0.0.1", 2), False
+    failure = None
+
+    def __init__(self, mode):
+        self.memory, self.reader = MemoryBudget(1 << 20, 1).buffers(), PausableReader(None)
+        self.handler, self.exchanges, self.requests, self.is_closed = self, set(), [], False
+        self.client = connection.Client(peername=("127.0.0.1", 1), sockname=("127.0.0.1", 2))
+        context = Context(self.client, _OPTIONS)
+        context.server.address = ("tunnelled", 80) if mode is HTTPMode.transparent else None
+        self.http = self.layer = LeanLayer(context, mode, self, Credentials(()))
+
+    async def server_event(self, event):
+        try:
+            for command in self.layer.handle_event(event):
+                assert not isinstance(command, commands.OpenConnection)
+                self.is_closed |= isinstance(command, commands.CloseConnection)
+        except Exception as error:  # nobody awaits the task with which the layer wakes itself
+            self.failure = error
+
+    async def serve(self, exchange):
+        await asyncio.sleep(0)
+        self.requests.append(exchange.take_request())
+        await exchange.respond(200, (), b"")
+
+
+async def _run_other_tasks():
+    """Whether there were any."""
+    others = asyncio.all_tasks() - {asyncio.current_task()}
+    for task in others:
+        with contextlib.suppress(asyncio.CancelledError):  # as the layer hangs up
+            await task
+    return bool(others)
+
+
+async def _requests_served(mode, pieces):
+    """Up to where the layer hangs up, or hands the connection to a tunnel or to mitmproxy's own layer."""
+    link = _Link(mode)
+    for piece in pieces:
+        await link.server_event(events.DataReceived(link.client, piece))
+        # An exchange whose body is still arriving has nothing to do but wait for the next piece.
+        while link.exchanges and link.layer.unfinished_request() is None and await _run_other_tasks():
+            pass
+        if link.is_closed or link.http is not link.layer:
+            break
+    link.layer.close()
+    await _run_other_tasks()
+    if link.failure is not None:
+        raise link.failure
+    assert not link.exchanges and link.memory.used == 0
+    return link.requests
+
+
+def fuzz_lean_layer(data):
+    """It dials nobody, names a real destination, and serves the same requests wherever TCP cuts the bytes."""
+    mode = HTTPMode.transparent if len(data) % 2 else HTTPMode.regular
+    whole, cut = (
+        _LOOP.run_until_complete(_requests_served(mode, pieces))
+        for pieces in ([data], in_pieces(data, 1 + len(data) % 7))
+    )
+    assert whole == cut
+    for request in whole:
+        assert request.host and request.host.isascii() and 0 < request.port < 65536
+
+
+def lean_layer_seeds():
+    return [
+        b"GET http://a:1/b?c HTTP/1.1\r\nHost: a:1\r\nProxy-Authorization: Basic YTpi\r\n\r\n"
+        b"POST /d HTTP/1.1\r\nHost: [::1]\r\nContent-Length: 2\r\nExpect: 100-continue\r\n\r\nok",
+        b"PUT / HTTP/1.1\r\nHost: xn--bcher-kva.example\r\nTransfer-Encoding: chunked\r\n\r\n"
+        b"2\r\nok\r\n0\r\n\r\nHEAD / HTTP/1.1\r\nHost: a\r\nConnection: close\r\n\r\n",
+        b"CONNECT a:443 HTTP/1.1\r\nHost: a:443\r\n\r\n\x16\x03\x01",
+        b"GET / HTTP/1.1\r\nHost: a\r\nUpgrade: websocket\r\nConnection: upgrade\r\n\r\n"
+        b"GET / HTTP/1.0\r\n\r\n",
+    ]
