@@ -18,7 +18,7 @@ from npamp_guard.core.errors import CutShort
 from npamp_guard.core.messages import Headers, Request, header
 from npamp_guard.core.streams import start_now
 from npamp_guard.net.limits import MAX_HEAD_BYTES
-from npamp_guard.net.response_writer import BODILESS_STATUSES
+from npamp_guard.net.response_writer import BODILESS_STATUSES, error_response
 from npamp_guard.proxy import flows
 from npamp_guard.proxy.flow_stream import Commands, GuardStream
 from npamp_guard.proxy.limits import SHOWN_BODY_BYTES
@@ -169,13 +169,14 @@ class FlowLayer(core.HttpLayer):
                 del self._writers[stream_id]
 
     def _handle_event(self, event: events.Event) -> Commands:
-        if not isinstance(event, _Injected):
-            yield from super()._handle_event(event)
-        elif event.target is self:
-            yield from self.event_to_child(self.guard, event)
-        else:
-            stack = event.target.context.layers
-            yield from self.event_to_child(stack[stack.index(self) + 1], event)
+        try:
+            yield from self._dispatch(event)
+        except NotImplementedError as error:
+            if "trailers" not in str(error):
+                raise
+            answer = error_response(501, "The request has trailers, which mitmproxy cannot read.")
+            yield commands.SendData(self.context.client, answer)
+            yield commands.CloseConnection(self.context.client)
         if isinstance(event, events.DataReceived):
             client = self.connections[self.context.client]
             if isinstance(client, core.Http1Server) and len(client.buf) > MAX_HEAD_BYTES:
@@ -183,3 +184,12 @@ class FlowLayer(core.HttpLayer):
         for stream_id, writer in self._writers.items():
             if not self.is_behind(stream_id):
                 writer.set()
+
+    def _dispatch(self, event: events.Event) -> Commands:
+        if not isinstance(event, _Injected):
+            yield from super()._handle_event(event)
+        elif event.target is self:
+            yield from self.event_to_child(self.guard, event)
+        else:
+            stack = event.target.context.layers
+            yield from self.event_to_child(stack[stack.index(self) + 1], event)

@@ -101,3 +101,15 @@ def test_a_client_that_waits_to_be_asked_for_its_body_is_asked(launcher, witness
     sock.sendall(body)
     assert b"HTTP/1.1 200 " in answers.read()
     assert [seen.body for seen in witness.arrived] == [body]
+
+
+def test_trailers_that_mitmproxy_cannot_read_get_an_answer_and_no_traceback(launcher, witness, connect):
+    guard = launcher.guard()
+    sock = connect(guard)
+    sock.settimeout(10)
+    # The lean layer leaves a method that it does not know to mitmproxy's.
+    head = f"STORE {witness.url} HTTP/1.1\r\nHost: {witness.address}\r\nTransfer-Encoding: chunked\r\n\r\n"
+    sock.sendall(head.encode() + b"2\r\nok\r\n0\r\nChecksum: 1\r\n\r\n")
+    answer = sock.makefile("rb").read()
+    assert answer.startswith(b"HTTP/1.1 501 ") and b"trailers" in answer
+    assert witness.arrived == [] and "Traceback" not in guard.stderr
