@@ -50,6 +50,12 @@ def maf_version(request):
     return request.param
 
 
+@pytest.fixture(scope="module", params=[False, True], ids=["serve", "mitmdump"])
+def stock(request):
+    """`serve` reads HTTP/1 with the lean layer, and stock mitmdump with mitmproxy's own."""
+    return request.param
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_collection():
     """Collecting imports some 3,000 modules, which every full garbage collection would then walk."""

@@ -34,12 +34,14 @@ def host(shared_host):
 
 
 @pytest.fixture(scope="module")
-def pair(module_lab, shared_host):
+def pair(module_lab, shared_host, stock):
     """The egress decides, and the ingress has to word its refusals."""
     return module_lab.pair(
         effects(destructive="allow"),
         egress_policy=effects(destructive="deny", rules=[FORBIDDEN_WORD]) + NETWORK,
-        ingress={"reverse": [{"listen": "127.0.0.1:0", "to": shared_host.origin}]},
+        # mitmdump takes two listeners at 127.0.0.1:0 for one address.
+        ingress={"reverse": [{"listen": "127.0.0.2:0", "to": shared_host.origin}]},
+        stock=stock,
     )
 
 

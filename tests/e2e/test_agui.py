@@ -24,8 +24,8 @@ POLICY = effects(destructive="deny", rules=[FORBIDDEN_WORD])
 
 
 @pytest.fixture(scope="module")
-def pair(module_lab):
-    return module_lab.pair(POLICY)
+def pair(module_lab, stock):
+    return module_lab.pair(POLICY, stock=stock)
 
 
 @pytest.fixture(scope="module")

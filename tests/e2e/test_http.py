@@ -25,8 +25,8 @@ POLICY = effects(
 
 
 @pytest.fixture(scope="module")
-def pair(module_lab):
-    return module_lab.pair(POLICY)
+def pair(module_lab, stock):
+    return module_lab.pair(POLICY, stock=stock)
 
 
 @pytest.fixture

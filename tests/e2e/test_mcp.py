@@ -32,11 +32,11 @@ POLICY = effects(
 
 
 @pytest.fixture(scope="module", params=["ingress", "egress"])
-def pair(request, module_lab):
+def pair(request, module_lab, stock):
     """Only the named side has the policy, so each is shown to refuse in a way that the client survives."""
     lax = effects(destructive="allow")
     near, far = (POLICY, lax) if request.param == "ingress" else (lax, POLICY)
-    return module_lab.pair(near, egress_policy=far)
+    return module_lab.pair(near, egress_policy=far, stock=stock)
 
 
 @pytest.fixture(scope="module", params=REVISIONS)

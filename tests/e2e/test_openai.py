@@ -29,8 +29,8 @@ on_both_apis = pytest.mark.parametrize("api", ["chat", "responses"])
 
 
 @pytest.fixture(scope="module")
-def pair(module_lab):
-    return module_lab.pair(effects(destructive="deny", rules=[FORBIDDEN_WORD]) + NETWORK)
+def pair(module_lab, stock):
+    return module_lab.pair(effects(destructive="deny", rules=[FORBIDDEN_WORD]) + NETWORK, stock=stock)
 
 
 @pytest.fixture(scope="module")

@@ -152,7 +152,8 @@ class Guard:
         return f"http://{self.address('ingress')}"
 
     def reverse_url(self, index=0):
-        return f"http://{self.address('reverse', index)}"
+        # In stock mitmproxy, the ready line calls every listener `ingress`.
+        return f"http://{(self.addresses.get('reverse') or self.addresses['ingress'][1:])[index]}"
 
     @property
     def ca(self):

@@ -47,6 +47,7 @@ class Lab(contextlib.ExitStack):
         *,
         egress_policy=None,
         tapped=False,
+        stock=False,
         ingress=None,
         egress=None,
         peer=None,
@@ -57,10 +58,13 @@ class Lab(contextlib.ExitStack):
         """The egress may reach all of loopback, unless `egress={"upstreams": […]}` says otherwise.
 
         `settings` go to both guards, `ingress` and `egress` into those sections, and `peer` into the entry
-        that each has for the other. `tapped` puts a relay on the link.
+        that each has for the other. `tapped` puts a relay on the link, and `stock` runs both in mitmdump.
         """
         near = self.new_guard(policy, "ingress")
         far = self.new_guard(egress_policy or policy, "egress")
+        if stock:
+            near.in_stock("mitmdump", "ingress")
+            far.in_stock("mitmdump", "egress")
         admitted = {"name": "ingress", "key": near.key, "kind": "guard", **(peer or {})}
         section = merged({"listen": ANY_PORT, "peers": [admitted], "upstreams": LOOPBACK}, egress)
         far.start({**settings, "egress": section}, arguments=arguments, env=env)
