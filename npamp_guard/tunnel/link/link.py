@@ -84,9 +84,6 @@ class Link:
         """Waits until the peer and the connection can take a message of this size. Raises `Refused`."""
         if self.room.must_ask(octets):
             await self.room.ask(exchange, octets)
-        await self.writable()
-
-    async def writable(self) -> None:
         if not self.channel.association.has_room:
             await self.channel.drain()
 

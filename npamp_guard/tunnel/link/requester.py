@@ -114,7 +114,7 @@ class LinkRequester:
         try:
             if asks:
                 await self._link.room.ask(identifier, size)
-            await self._link.writable()
+            await self.channel.drain()
             if not self.usable:
                 name = self.channel.name
                 raise NotDelivered(f"the association with peer {name} ended before the request was sent")
