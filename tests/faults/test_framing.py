@@ -104,7 +104,7 @@ def test_a_client_that_waits_to_be_asked_for_its_body_is_asked(launcher, witness
 
 
 def test_trailers_that_mitmproxy_cannot_read_get_an_answer_and_no_traceback(launcher, witness, connect):
-    guard = launcher.guard()
+    guard = launcher.guard(policy=ALLOW_ALL)
     sock = connect(guard)
     sock.settimeout(10)
     # The lean layer leaves a method that it does not know to mitmproxy's.
@@ -113,3 +113,8 @@ def test_trailers_that_mitmproxy_cannot_read_get_an_answer_and_no_traceback(laun
     answer = sock.makefile("rb").read()
     assert answer.startswith(b"HTTP/1.1 501 ") and b"trailers" in answer
     assert witness.arrived == [] and "Traceback" not in guard.stderr
+
+    without_them = connect(guard)
+    without_them.sendall(head.encode() + b"2\r\nok\r\n0\r\n\r\n")
+    assert without_them.recv(12) == b"HTTP/1.1 200"
+    assert [seen.body for seen in witness.arrived] == [b"ok"]
