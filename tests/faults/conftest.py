@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.harness import DEFAULT, PATIENCE
-from tests.harness.guards import ANY_PORT, LOOPBACK, Pair, merged
+from tests.harness.guards import ANY_PORT, merged
 from tests.harness.witness import Witness
 
 SABOTAGE = Path(__file__).with_name("sabotage.py")
@@ -31,13 +31,7 @@ class Launcher:
         return guard.start(config, env={"SABOTAGE": str(sabotage)})
 
     def pair(self, **settings):
-        near, far = self.new("ingress"), self.new("egress")
-        peers = [{"name": "ingress", "key": near.key}]
-        far.start({**settings, "egress": {"listen": ANY_PORT, "peers": peers, "upstreams": LOOPBACK}})
-        link = self.lab.relay(far.address("egress"))
-        peers = [{"url": f"npamp://{link.address}", "key": far.key}]
-        near.start({**settings, "ingress": {"listen": ANY_PORT, "peers": peers}})
-        return Pair(near, far, link)
+        return self.lab.start_pair(self.new("ingress"), self.new("egress"), tapped=True, **settings)
 
 
 @pytest.fixture(scope="module", params=["serve", "mitmdump"])

@@ -6,7 +6,6 @@ import pytest
 
 from npamp_guard.proxy.limits import SHOWN_BODY_BYTES
 from tests.harness import ALLOW_ALL, DEFAULT
-from tests.harness.guards import ANY_PORT, LOOPBACK
 
 ADDON = """
 from mitmproxy import http
@@ -34,12 +33,7 @@ def near(lab, request):
     far = lab.new_guard(DEFAULT, "egress").in_stock("mitmdump", "egress")
     (script := far.folder / "other.py").write_text(ADDON)
     far.command[1:1] = ["-s", script]
-    admitted = {"name": "ingress", "key": near.key}
-    section = {"listen": ANY_PORT, "peers": [admitted], "upstreams": LOOPBACK}
-    far.start({"egress": section, "limits": getattr(request, "param", {})})
-    dialled = {"url": f"npamp://{far.address('egress')}", "key": far.key}
-    near.start({"ingress": {"listen": ANY_PORT, "peers": [dialled]}})
-    return near
+    return lab.start_pair(near, far, limits=getattr(request, "param", {})).ingress
 
 
 def test_a_large_body_is_shown_and_sent_but_not_kept(lab, near):

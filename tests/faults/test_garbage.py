@@ -1,7 +1,6 @@
 """A large body is freed with its reservation, and not whenever the garbage collector next runs."""
 
 from tests.harness import ALLOW_ALL
-from tests.harness.guards import ANY_PORT, LOOPBACK
 
 LARGE = 3 << 20
 ADDON = """
@@ -30,17 +29,13 @@ def stock(lab, side):
 
 
 def test_no_cycle_holds_a_large_request_or_reply(lab):
-    near, far = stock(lab, "ingress"), stock(lab, "egress")
-    admitted = {"name": "ingress", "key": near.key}
-    far.start({"egress": {"listen": ANY_PORT, "peers": [admitted], "upstreams": LOOPBACK}})
-    dialled = {"url": f"npamp://{far.address('egress')}", "key": far.key}
-    near.start({"ingress": {"listen": ANY_PORT, "peers": [dialled]}})
+    pair = lab.start_pair(stock(lab, "ingress"), stock(lab, "egress"))
 
     # The guard reads a model's reply whole, for its tool calls.
     completion = {"choices": [{"index": 0, "message": {"role": "assistant", "content": "a" * LARGE}}]}
     server = lab.raw(lambda exchange: exchange.reply(completion))
     prompt = {"model": "m", "messages": [{"role": "user", "content": "a" * LARGE}]}
-    with near.client() as client:
+    with pair.client() as client:
         for path in ("/v1/chat/completions", "/v1/chat/completions?edit=1"):
             assert client.post(server.origin + path, json=prompt).json() == completion
         held = {side: int(client.get(f"{server.origin}/{side}").text) for side in ("ingress", "egress")}

@@ -4,12 +4,14 @@ import asyncio
 import contextlib
 
 from mitmproxy import connection, options
+from mitmproxy.addons.proxyserver import Proxyserver
 from mitmproxy.proxy import commands, events
 from mitmproxy.proxy.context import Context
 from mitmproxy.proxy.layers.http import HTTPMode
 
 from npamp_guard.core.memory import MemoryBudget
 from npamp_guard.net.credentials import Credentials
+from npamp_guard.proxy.addon import REQUIRED_OPTIONS
 from npamp_guard.proxy.lean_layer import LeanLayer
 from npamp_guard.proxy.pacing import PausableReader
 from npamp_guard.settings.model import Limits
@@ -18,11 +20,8 @@ from tests.fuzz.streams import in_pieces
 
 _LOOP = asyncio.new_event_loop()
 _LIMITS, _OPTIONS = Limits(), options.Options()
-_OPTIONS.add_option("validate_inbound_headers", bool, True, "")  # these are the proxyserver addon's
-_OPTIONS.add_option("keep_host_header", bool, True, "")
-_OPTIONS.add_option("connection_strategy", str, "lazy", "")
-for _name in ("stream_large_bodies", "body_size_limit"):
-    _OPTIONS.add_option(_name, str, "", "")
+Proxyserver().load(_OPTIONS)  # adds the options that mitmproxy's own layer reads
+_OPTIONS.update(**REQUIRED_OPTIONS)
 
 
 class _Link:

@@ -41,13 +41,21 @@ class Lab(contextlib.ExitStack):
         config = merged({"ingress": {"listen": ANY_PORT}}, settings)
         return self.serve(config, policy, arguments=arguments, env=env)
 
-    def pair(
+    def pair(self, policy=DEFAULT, *, egress_policy=None, stock=False, **options):
+        """`stock` runs both guards in mitmdump. `options` are those of `start_pair`."""
+        near = self.new_guard(policy, "ingress")
+        far = self.new_guard(egress_policy or policy, "egress")
+        if stock:
+            near.in_stock("mitmdump", "ingress")
+            far.in_stock("mitmdump", "egress")
+        return self.start_pair(near, far, **options)
+
+    def start_pair(
         self,
-        policy=DEFAULT,
+        near,
+        far,
         *,
-        egress_policy=None,
         tapped=False,
-        stock=False,
         ingress=None,
         egress=None,
         peer=None,
@@ -58,13 +66,8 @@ class Lab(contextlib.ExitStack):
         """The egress may reach all of loopback, unless `egress={"upstreams": […]}` says otherwise.
 
         `settings` go to both guards, `ingress` and `egress` into those sections, and `peer` into the entry
-        that each has for the other. `tapped` puts a relay on the link, and `stock` runs both in mitmdump.
+        that each has for the other. `tapped` puts a relay on the link.
         """
-        near = self.new_guard(policy, "ingress")
-        far = self.new_guard(egress_policy or policy, "egress")
-        if stock:
-            near.in_stock("mitmdump", "ingress")
-            far.in_stock("mitmdump", "egress")
         admitted = {"name": "ingress", "key": near.key, "kind": "guard", **(peer or {})}
         section = merged({"listen": ANY_PORT, "peers": [admitted], "upstreams": LOOPBACK}, egress)
         far.start({**settings, "egress": section}, arguments=arguments, env=env)
