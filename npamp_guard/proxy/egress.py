@@ -72,6 +72,7 @@ async def _as_addons_leave_it(flow: http.HTTPFlow, delivery: Delivery) -> Delive
     body = flow.request.raw_content or b""
     if flow.response is None and _snapshot(flow.request) != untouched:
         request = flows.request_in(flow.request, body, websocket=delivery.request.websocket)
+        # It takes the original's place in memory, which is released once it has been sent.
         request.reservation, delivery.request.body = delivery.request.reservation, b""
         delivery = replace(delivery, request=request)
     if len(body) > SHOWN_BODY_BYTES:
